@@ -85,7 +85,8 @@ def locate(function: str, logits: Any, batch_axis_name: Any, vocab_axis_name: An
                 "or not all the named axes belong to an enclosing shard_map"
             )
     if math.prod(mesh.shape[name] for name in free) == 1:
-        return Placement()
+        # An explicit axis is part of an array's type even with one device, and only `shard_map` takes it out.
+        return Placement(mesh, ((),) * batch_rank) if set(free) & set(mesh.explicit_axes) else Placement()
     spec = list(sharding.spec) if isinstance(sharding, NamedSharding) else []
     spec = [tuple(a for a in _axes(entry) if a not in named) for entry in spec] + [()] * (logits.ndim - len(spec))
     spec[0], spec[-1] = batch or spec[0], vocab or spec[-1]

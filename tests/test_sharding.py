@@ -28,7 +28,7 @@ def on_the_cpu():
 
 
 def make_mesh(data, model, kind=AxisType.Explicit):
-    return jax.make_mesh((data, model), ("data", "model"), (kind, kind), devices=jax.devices("cpu"))
+    return jax.make_mesh((data, model), ("data", "model"), (kind, kind), devices=jax.devices("cpu")[: data * model])
 
 
 def split(x, mesh):
@@ -58,6 +58,14 @@ def test_sample_with_every_option(shape, kind):
         batch = awkward_batch(seed, 1000, extras=("history", "sparse", "bits"))
         del batch.options["vocab_size"]
         assert_same(*(run(KEY, x, batch.params, batch.options) for x in (split(batch.logits, mesh), batch.logits)))
+
+
+@pytest.mark.parametrize("kind", [AxisType.Explicit, *thorough(AxisType.Auto)])
+def test_a_mesh_of_one_device(kind):
+    x, params = np.random.default_rng(0).normal(size=(4, 200)).astype(np.float32), SamplingParams(0.9, 50, 0.9)
+    logits, run = split(x, make_mesh(1, 1, kind)), functools.partial(jsampler.sample, KEY, params=params)
+    assert_same(run(logits), run(x))
+    assert_same(jax.jit(run)(logits), run(x))
 
 
 @pytest.mark.thorough

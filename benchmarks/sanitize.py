@@ -7,9 +7,9 @@ It also requires that each call repeats bit for bit.
 
 from __future__ import annotations
 
-import concurrent.futures
 import functools
 import os
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -24,6 +24,7 @@ import jsampler
 from benchmarks import cases, reporting
 
 _IMPLEMENTATION = flags.DEFINE_enum("implementation", "pallas", ["pallas", "interpret"], "What to run.")
+_ONLY = flags.DEFINE_string("only", "", "Runs the calls whose '<name> V=<vocab>' has this regex.")
 
 
 Job = tuple[str, Callable[..., Any], tuple[Any, ...], dict[str, Any]]
@@ -73,10 +74,10 @@ def main(_: list[str]) -> None:
         jax.tree.map(np.testing.assert_array_equal, run(*args, **kwargs), run(*args, **kwargs))
         return {"call": name, "V": vocab, "repeats": "identical"}
 
-    with concurrent.futures.ThreadPoolExecutor(min(12, os.cpu_count() or 1)) as pool:
-        futures = [pool.submit(check, vocab, *call) for vocab in (2048, 20_001) for call in _calls(vocab)]
-        futures += [pool.submit(check, vocab, *_walks(batch, vocab)) for batch, vocab in ((22, 120_000), (133, 20_000))]
-        reporting.report([future.result() for future in reporting.progress(futures, "launching")])
+    jobs = [(vocab, *call) for vocab in (2048, 20_001) for call in _calls(vocab)]
+    jobs += [(vocab, *_walks(batch, vocab)) for batch, vocab in ((22, 120_000), (133, 20_000))]
+    jobs = [job for job in jobs if re.search(_ONLY.value, f"{job[1]} V={job[0]}")]
+    reporting.report([check(*job) for job in reporting.progress(jobs, "launching")])
 
 
 if __name__ == "__main__":

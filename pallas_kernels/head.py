@@ -22,10 +22,10 @@ _BINS, _SHIFT, _FIRST = 256, 18, 0x40000000
 def _crossing(team: Team, index: Value, live: Value, k: Value) -> tuple[Value, Value]:
     """The bin by which k threads are counted, or `_BINS` if there are fewer, and the count through it."""
     tally, share = team.shared["histogram"], _BINS // 32
-    for first in range(0, _BINS, team.layout.threads):
+    for first in range(0, _BINS + 1, team.layout.threads):
         tally.store(first + team.thread, 0)
     sl.sync()
-    tally.increment(index, live)
+    tally.increment(sl.where(live, index, _BINS))
     sl.sync()
     sums = list(itertools.accumulate(count.view(I32) for count in tally.load_run(team.lane * share, share)))
     before = team.warp_prefix(sums[-1]) - sums[-1]
@@ -79,6 +79,8 @@ class Head:
         clustered = team.layout.cluster > 1
         found = shared["found" if clustered else "candidates"]
         shared["counters"].store(1, 0, where=team.thread == 0)
+        for first in range(0, CANDIDATES, team.layout.threads):
+            shared["candidates"].store(first + team.thread, 0, where=team.thread < CANDIDATES - first)
         if team.layout.resident:  # Any other sweep starts with a barrier.
             sl.sync()
 
@@ -117,9 +119,9 @@ class Head:
         team, candidates, count = self.team, self.team.shared["candidates"], self.count.get()
         for first in sl.loop(team.warp * (32 // _SHARERS), count, team.layout.threads // _SHARERS):
             index = first + team.lane // _SHARERS
-            key, ahead = candidates.load(index, where=index < count), Var(0, I32)
-            for base in sl.loop(team.lane % _SHARERS, count, 8 * _SHARERS):
-                others = [candidates.load(base + i, where=base + i < count) for i in range(0, 8 * _SHARERS, _SHARERS)]
+            key, ahead = candidates.load(index), Var(0, I32)
+            for base in sl.loop(team.lane % _SHARERS * 2, count, 8 * _SHARERS):  # Zeros follow the last candidate.
+                others = [x for i in range(0, 8 * _SHARERS, 2 * _SHARERS) for x in candidates.load_run(base + i, 2)]
                 ahead.set(ahead + tree(operator.add, [(other > key).astype(I32) for other in others]))
             place = ahead + sl.shuffle_xor(ahead, 1)
             place = place + sl.shuffle_xor(place, 2)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from pallas_kernels import noise, order
 from pallas_kernels.layout import HEAD
 from pallas_kernels.logits import RawLogits
-from pallas_kernels.options import Options, Status
+from pallas_kernels.options import Options
 from pallas_kernels.race import KeyedNoise, Race
 from pallas_kernels.request import Rules, clamped, integer, row_key, status_of
 from pallas_kernels.row import UNIT, scan
@@ -21,7 +21,7 @@ from pallas_kernels.simt import language as sl
 from pallas_kernels.simt.language import BOOL, F32, I32, U32, Value, Var
 from pallas_kernels.simt.memory import Array
 from pallas_kernels.team import Team
-from pallas_kernels.tiles import prefetch
+from pallas_kernels.tiles import Tile, prefetch, prefetch_tile
 from pallas_kernels.truncation import Truncation
 from pallas_kernels.weights import Probabilities
 
@@ -86,12 +86,27 @@ class _Slot:
         self.task = RowTask(raw, request.index, index, options, exact=options.method != "coupled", rules=self.rules)
         self.row = self.task.row
 
-    def settle(self, then: Callable[[], object] | None = None) -> tuple[Truncation, Value]:
+    def _scan_with(self, draft_row: Probabilities) -> None:
+        """Reads Q beside the logits, only to flag a NaN or +inf in it."""
+
+        def fetch(tile: Tile) -> None:
+            with sl.when(~self.bonus):
+                prefetch_tile(self.row.team, draft_row.pointer, draft_row.vocab, tile)
+
+        def inspect(tile: Tile) -> None:
+            with sl.when(~self.bonus):
+                self.row.saw_non_finite.set(self.row.saw_non_finite | draft_row.non_finite(tile).astype(U32))
+
+        scan([self.row], inspect, fetch)
+
+    def settle(self) -> tuple[Truncation, Value]:
         """Scans and truncates the row. Also returns P / Q at the draft."""
         row, q, pending = self.row, sl.constant(1, F32), self.row.level_at(self.draft)
-        if self.draft_row is not None:
+        if self.draft_row is None:
+            scan([row])
+        else:
             q = self.draft_row.pointer.load(self.draft, where=self.draft >= 0)
-        scan([row], then=then)
+            self._scan_with(self.draft_row)
         level, truncation = pending(), Truncation(row, self.rules)
         truncation.settle()
         kept = row.order.key(level, self.draft) >= truncation.floor
@@ -128,30 +143,19 @@ class _Recovery(Race):
 
 
 def _by_token(slot: _Slot, walks: bool) -> Fields:
-    """A walk also inspects Q. It asks for the next row whenever it is about to wait, which keeps memory busy."""
-    team, request, draft_row = slot.row.team, slot.request, slot.draft_row if walks else None
-
-    def start_draft_row() -> None:
-        if draft_row is not None:
-            with sl.when(~slot.bonus):
-                draft_row.started()
-
-    truncation, ratio = slot.settle(start_draft_row)
-    coin, status = sl.shuffle(request.coin, slot.index), Var(status_of(slot.row, slot.rules))
+    request, (truncation, ratio) = slot.request, slot.settle()
+    coin, status = sl.shuffle(request.coin, slot.index), status_of(slot.row, slot.rules)
     accepted, race = coin < ratio.astype(coin.dtype), _Recovery(slot, truncation)
     if walks:
         with sl.when(accepted):
-            _start(team, request.index, slot.index + 1, request.options)
-    if draft_row is not None:
-        with sl.when(~slot.bonus):
-            status.set(status | _flag(draft_row))
+            _start(request.team, request.index, slot.index + 1, request.options)
     slot.bound_noise(~accepted)
     again = Var(~accepted)
     for _ in sl.repeat_while(again.get):
         truncation.draw_settled(race, sl.where(race.subtracts, _LIKELY_RESIDUAL, 1, F32))
         again.set(race.subtracts & (race.key == 0))
         race.subtracts.set(False)
-    return {CHANCE: accepted.astype(F32), STATUS: status.get(), TOKEN: race.token}
+    return {CHANCE: accepted.astype(F32), STATUS: status, TOKEN: race.token}
 
 
 def _by_coupling(slot: _Slot, walks: bool) -> Fields:
@@ -175,10 +179,6 @@ def _for_block(slot: _Slot, walks: bool) -> Fields:
     }  # fmt: skip
 
 
-def _flag(draft_row: Probabilities) -> Value:
-    return sl.where(draft_row.inspect(), int(Status.NON_FINITE), 0, I32)
-
-
 def _start(team: Team, request: Value, slot: Value, options: Options) -> None:
     prefetch(team, team.arrays["logits"].at(request, slot), options.vocab)
 
@@ -195,18 +195,8 @@ def _judge(request: _Request, slot: Value, wanted: Value | bool, walks: bool) ->
 
 
 def judge_one(team: Team, request: Value, slot: Value, options: Options) -> None:
-    """If there are `draft_flags` to write, the teams after the last slot's each inspect one row of Q."""
-    arrays, slots = team.arrays, team.arrays["logits"].shape[1]
-    with sl.when(slot < slots):
-        _start(team, request, slot, options)
-        _judge(_Request(team, request, options), slot, True, walks=False)
-    if "draft_flags" in arrays:
-        with sl.when(slot >= slots):
-            row, flag = draft_row(team, request, slot - slots, options.vocab), Var(0, I32)
-            assert row is not None
-            with sl.when(slot - slots < num_drafts(arrays, request)):
-                flag.set(_flag(row.started()))
-            arrays["draft_flags"].at(request).store(slot - slots, flag, where=team.leader)
+    _start(team, request, slot, options)
+    _judge(_Request(team, request, options), slot, True, walks=False)
 
 
 def walk(team: Team, request: Value, first: Value, options: Options) -> None:
@@ -215,5 +205,4 @@ def walk(team: Team, request: Value, first: Value, options: Options) -> None:
     for slot in sl.loop(first, team.arrays["logits"].shape[1]):
         wanted.set(_judge(shared, slot, wanted, walks=True) != 0)
         with sl.when(wanted):
-            # The next scan writes to its peers. Inspecting Q ends in an exchange, which shows that they are ready.
-            sl.sync(cluster=options.method != "token" or "draft_probs" not in team.arrays)
+            team.sync()  # The next scan writes to its peers.

@@ -15,7 +15,7 @@ RUN = 4  # Consecutive tokens that one thread loads at once.
 HEAD = 128  # The largest k that is settled by sorting candidates.
 CANDIDATES = 256  # The most candidates that are sorted.
 BINS = 1024  # Of the histogram that settles any other k or p.
-EXCHANGE_WORDS = 7  # The most 32-bit words in one team reduction.
+EXCHANGE_PAIRS = 4  # The most pairs of 32-bit words in one team reduction.
 
 SHARED_BYTES = 226 * 1024  # Hopper's limit for a block, less Mosaic's own.
 
@@ -81,8 +81,8 @@ class Layout:
         return self.tiles * self.tile * self.cluster
 
     def team_memory(self) -> dict[str, tuple[int, np.dtype]]:
-        words = 2 * EXCHANGE_WORDS * self.warps
-        return {"exchange": (words * self.cluster, U32), "block_exchange": (words, U32)}
+        pairs, cluster = 2 * EXCHANGE_PAIRS * self.warps, self.cluster * (self.cluster > 1)
+        return {"mailbox": (2, U64), "exchange": (pairs * cluster, U64), "block_exchange": (pairs, U64)}
 
     def row_memory(self, names: Iterable[str] = ("row",), *, selects: bool = True) -> dict[str, tuple[int, np.dtype]]:
         """The shared arrays of a team that summarises the rows `names`, and perhaps selects from them."""

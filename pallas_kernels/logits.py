@@ -47,6 +47,9 @@ class RawLogits(Source):
             tiles.prefetch(self.team, self.pointer, self.vocab)
         return self
 
+    def anticipate(self, tile: Tile) -> None:
+        tiles.prefetch_tile(self.team, self.pointer, self.vocab, tile, self.team.layout.ahead)
+
     def read(self, start: Value, count: int) -> Pending:
         values = self.pointer.load_run(start, count, stop=self.vocab, fill=-math.inf)
         return lambda: end_at(self.vocab, start, values)
@@ -71,6 +74,9 @@ class ProcessedLogits(Source):
         if Adjustments.wanted(arrays):
             self._adjustments = Adjustments(team, request, slot, raw.vocab, penalties, self._bits)
         self.depth, self.reads_any_block = (2, False) if self._adjustments else (raw.depth, True)
+
+    def anticipate(self, tile: Tile) -> None:
+        self.raw.anticipate(tile)
 
     def _word(self, start: Value) -> Value | None:
         return None if self._bits is None else self._bits.load(start // GROUP, where=start < self.vocab).view(U32)

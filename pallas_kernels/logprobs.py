@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable
 
@@ -14,9 +15,14 @@ from pallas_kernels.selection import select
 from pallas_kernels.simt import language as sl
 from pallas_kernels.simt.language import BOOL, F32, I32, U64, Value, Var
 
+_FEW = 20
+
 
 def for_each_top(row: Row, count: int, visit: Callable[[Value, Value], None]) -> None:
     """Calls `visit(place, key)` in one thread for each of the first `count` tokens, -inf ones included."""
+    if count <= _FEW:
+        row = copy.copy(row)
+        row.depth = 1  # Few groups are opened, and less code compiles sooner.
     team, head, ceiling = row.team, Head(row), Var(order.NOTHING, U64)
     everything = sl.constant(order.EVERYTHING, U64)
     for first in sl.loop(0, count, HEAD):

@@ -16,7 +16,7 @@ from pallas_kernels.simt import language as sl
 from pallas_kernels.simt.language import BOOL, F32, I32, U32, U64, Value, Var
 from pallas_kernels.simt.memory import Pointer
 from pallas_kernels.team import Max, Team
-from pallas_kernels.tiles import Tile, first_token
+from pallas_kernels.tiles import Tile, clear_padding, first_token
 
 _MARGIN = 1e-3  # Far more than the rounding of a bound and of a score together.
 
@@ -25,11 +25,21 @@ _SHORTFALL = math.log(8)
 _STEP_DOWN, _STEPS_DOWN = 3.0, 2  # How the bar falls while nobody has run, before it is dropped altogether.
 
 
+def _pick(values: list[Value], index: Value) -> Value:
+    """`values[index]`, a bit of the index at a time."""
+    for bit in range((len(values) - 1).bit_length()):
+        odd = index & 1 << bit != 0
+        pairs = [values[i : i + 2] for i in range(0, len(values), 2)]
+        values = [sl.where(odd, pair[1], pair[0]) if pair[1:] else pair[0] for pair in pairs]
+    return values[0]
+
+
 class KeyedNoise:
     """The noise of one draw. `first_id` is the id of the row's first column, if that is not 0."""
 
     def __init__(self, team: Team, key: noise.Words, dtype: np.dtype, first_id: Value | None = None) -> None:
         self.team, self.key, self.dtype, self.first_id = team, key, dtype, first_id
+        clear_padding(team, team.shared["luck"])
 
     def _global(self, token: Value) -> Value:
         return token if self.first_id is None else token + self.first_id
@@ -59,7 +69,7 @@ class KeyedNoise:
         self.team.shared["luck"].store(group, luck, where=where)
 
     def luck(self, group: Value) -> Value:
-        return self.team.shared["luck"].load(group, where=group < self.team.layout.groups)
+        return self.team.shared["luck"].load(group)
 
 
 class CallerNoise:
@@ -121,6 +131,10 @@ class Race:
             self._enter(sl.where(key == 0, 0, self.row.order.token(key)), key, team.thread < count)
         self._assign(team.reduce_block(Max(*self._words)))
 
+    def _needed(self, group: Value, bar: Value) -> Value:
+        """The value with which a token of `group` may reach `bar`. NaN, which inf - inf gives, rules out none."""
+        return self.row.value_for(bar - self.noise.luck(group))
+
     def _open(self, count: Value, floor: Value, bar: Value) -> None:
         """Scores the tokens of the queued groups whose own bound reaches `bar`.
 
@@ -133,20 +147,16 @@ class Race:
             slot = first + team.lane * layout.warps  # Lane i looks after the warp's group i.
             live = (team.lane < at_once) & (slot < count)
             group = team.shared["queue"].load(slot, where=live)
-            start, needed = first_token(team, group), sl.where(live, bar - self.noise.luck(group), math.nan)
+            start, needed = first_token(team, group), self._needed(group, bar)
+            needed = sl.where(live, sl.maximum(needed, order.value_of(floor)), math.nan)
             pending = [row.source.read(sl.shuffle(start, i) + team.lane, 1) for i in range(at_once)]
-            values = [without_nan(finish()[0]) for finish in pending]
-            levels = [order.level(x) for x in values]
-            qualifies = [
-                (row.rough_log_weight(x) >= sl.shuffle(needed, i)) & (level >= order.level_of(floor))
-                for i, (x, level) in enumerate(zip(values, levels, strict=True))
-            ]
+            values = [sl.flush(finish()[0]) for finish in pending]
+            qualifies = [x >= sl.shuffle(needed, i) for i, x in enumerate(values)]
             bits = Var(sl.tree(operator.or_, [sl.where(flag, 1 << i, 0, U32) for i, flag in enumerate(qualifies)]))
             for _ in sl.repeat_while(lambda: sl.ballot(bits != 0) != 0):  # noqa: B023
                 turn = sl.trailing_zeros(bits)
                 token = sl.shuffle(start, turn % 32) + team.lane
-                level = sl.tree(operator.or_, [sl.where(turn == i, level, 0) for i, level in enumerate(levels)])
-                key = row.order.key(level, token)
+                key = row.order.key(order.sortable(_pick(values, turn)), token)
                 self._enter(token, key, (bits != 0) & (key >= floor))
                 bits.set(bits & (bits - 1))
 
@@ -160,8 +170,7 @@ class Race:
         bar, rounds, done = Var(without_nan(log_mass - _SHORTFALL)), Var(0, I32), Var(False, BOOL)
 
         def contends(group: Value) -> Value:
-            best = row.rough_log_weight(order.unsortable(row.levels.load(group)))
-            return reaches(group) & (best >= bar - self.noise.luck(group))
+            return reaches(group) & ~(order.unsortable(row.levels.load(group)) < self._needed(group, bar))
 
         self._assign([0] * len(self._words))
         for _ in sl.repeat_while(lambda: ~done):

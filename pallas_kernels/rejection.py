@@ -37,8 +37,6 @@ WALK_FROM = 5 * 2**20
 def _decide(team: Team, request: Value, options: Options) -> None:
     arrays, lane, slots = team.arrays, team.lane, team.arrays["logits"].shape[1]
     verdict, flags, ending, _ = arrays["records"].at(request, sl.minimum(lane, slots - 1)).load_run(CHANCE, 4)
-    if "draft_flags" in arrays:
-        flags = flags | arrays["draft_flags"].at(request).load(lane, where=lane < slots - 1).view(U32)
     drafts, draft = num_drafts(arrays, request), draft_token(arrays, request, lane, options.vocab)
     asked = arrays["num_drafts"].item(request)
     status = sl.where(asked != drafts.astype(asked.dtype), int(Status.BAD_PARAMS), 0, I32)
@@ -114,9 +112,6 @@ def plan_rejection(operands: Operands, options: Options) -> list[Kernel]:
     records = {"records": Operand((*rows, RECORD), U32)}
     if options.method != "block" and rows[1] > 1 and math.prod(operands["logits"].shape) >= WALK_FROM:
         add("walk", walk, records, plain, teams=1)
-    elif options.method != "coupled" and "draft_probs" in operands:
-        flags = {"draft_flags": Operand((rows[0], rows[1] - 1), I32)}
-        add("judge", judge_one, records | flags, plain, teams=2 * rows[1] - 1)
     else:
         add("judge", judge_one, records, plain)
     if options.method == "block":

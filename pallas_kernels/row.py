@@ -16,14 +16,26 @@ from pallas_kernels import order
 from pallas_kernels.layout import RUN
 from pallas_kernels.noise import GROUP
 from pallas_kernels.simt import language as sl
-from pallas_kernels.simt.language import F32, I32, U32, U64, Value, Var, tree
+from pallas_kernels.simt.language import BOOL, F32, I32, U32, U64, Value, Var, tree
 from pallas_kernels.team import Max, Sum, Team, warp_sum
-from pallas_kernels.tiles import GROUP_LANES, Runs, Source, Tile, first_token, groups_through, local_group, own_tiles
+from pallas_kernels.tiles import (
+    GROUP_LANES,
+    Runs,
+    Source,
+    Tile,
+    clear_padding,
+    first_token,
+    groups_through,
+    local_group,
+    own_tiles,
+)
 
 LARGEST = float(np.finfo(np.float32).max)
 _TINY = float(np.finfo(np.float32).tiny)
 LOG2_E = math.log2(math.e)
 UNIT = 2.0**40  # Masses are summed as integers, in which the first token in order weighs this much.
+
+PerTile = Callable[[Tile], None]
 
 
 def without_nan(x: Value) -> Value:
@@ -81,8 +93,9 @@ class Row:
     Attributes:
       top: the largest value, once `scan` has run.
       non_finite: whether it met a NaN or +inf.
-      total: the whole row's mass, if the scan weighed it.
+      total: the whole row's mass, if the scan weighed it, or a guess at it.
       best: a key no greater than that of this thread's best token.
+      depth: how many runs a thread has in flight in a sweep.
     """
 
     top: Value
@@ -90,34 +103,36 @@ class Row:
     total: Value
     best: Value
 
-    def __init__(self, queue: Queue, source: Source, scale: Value, weighs: Value | None, name: str = "row") -> None:
-        """`weighs` says whether the scan should also sum the weights; None is a static no."""
+    def __init__(
+        self, queue: Queue, source: Source, scale: Value, weighs: Value | None, name: str = "row",
+        guesses: Value | bool = False,
+    ) -> None:  # fmt: skip
+        """The scan sums the weights if it `weighs`, or else estimates the sum if it `guesses`. None rules out both."""
         team = self.team = queue.team
         self.queue, self.source, self.scale, self.weighs = queue, source, scale, weighs
-        self.order = order.Order(team.layout.span)
+        self._sums = sl.constant(False, BOOL) if weighs is None else weighs | guesses
+        self.order, self.depth = order.Order(team.layout.span), source.depth
         self.levels, self._masses = team.shared[f"{name}_levels"], team.shared[f"{name}_masses"]
         self.bests = team.shared[f"{name}_bests"]
         self._best, self._best_token = Var(-math.inf, F32), Var(team.layout.span - 1, I32)
         self.saw_non_finite = Var(0, U32)
         self._held: list[tuple[Value, list[Value]]] = []  # A resident row's runs, with their first ids.
-        layout, padded = team.layout, team.layout.groups_per_thread * team.layout.threads
-        for first in range(layout.groups, padded, layout.threads):
-            self.levels.store(first + team.thread, 0, where=team.thread < padded - first)
+        clear_padding(team, self.levels)
 
     def log_weight(self, x: Value, dtype: Any = F32) -> Value:
         # The minimum turns the NaN of inf - inf into 0.
         return sl.minimum((x.astype(dtype) - self.top.astype(dtype)) * self.scale.astype(dtype), 0)
 
-    def rough_log_weight(self, x: Value) -> Value:
-        """`log_weight` to within 1e-4, for tokens that can win."""
-        return self.log_weight(x)
+    def value_for(self, log_weight: Value) -> Value:
+        """The inverse of `log_weight`. No token that exceeds the argument by 1e-4 has a lower value."""
+        return sl.fma(log_weight, 1 / self.scale, self.top)
 
     def weight(self, x: Value) -> Value:
         return sl.fast_exp2(self.log_weight(x) * LOG2_E)
 
     def log_mass(self, mass: Value) -> Value:
         """A mass on the scale of `log_weight`, roughly."""
-        return sl.fast_log2(mass.astype(F32) * (1 / UNIT)) * math.log(2) + self.rough_log_weight(self.top)
+        return sl.fast_log2(mass.astype(F32) * (1 / UNIT)) * math.log(2) + self.log_weight(self.top)
 
     def mass(self, weight: Value) -> Value:
         return sl.rounded(weight * UNIT, U64)
@@ -154,15 +169,26 @@ class Row:
         self._best.set(sl.maximum(self._best, best))
         self.levels.store(tile.group, order.level(of_group), where=tile.owner)
         if self.weighs is not None:
-            with sl.when(self.weighs):
-                top = order.unsortable(sl.warp_reduce("max", order.sortable(best)))
-                total = self.sum_weights([x for run in runs for x in run], top)
-                total = total + apart.total(top) if apart.used else total
-                for distance in (1, 2, 4, 8, 16):
-                    total = total + sl.shuffle_xor(total, distance)
-                # Every block gets every tile's sum, so the total needs no exchange of its own.
-                both = sl.join([top.view(U32), sl.maximum(total, 0).view(U32)], U64)
-                self._masses.store(tile.row_index, both, peer=team.lane, where=team.lane < team.layout.cluster)
+            with sl.when(self._sums):
+                self._sum_tile(tile, [x for run in runs for x in run], best, apart, self.weighs)
+
+    def _sum_tile(self, tile: Tile, tokens: list[Value], best: Value, apart: _Apart, exactly: Value) -> None:
+        top = order.unsortable(sl.warp_reduce("max", order.sortable(best)))
+        # In a guess, the lesser of two tokens stands for all but the best, so a peak is seldom counted many times.
+        typical = self.sum_weights([sl.minimum(*tokens[:2])], top)
+        total = Var(self.sum_weights([best], top) + (len(tokens) - 1) * typical)
+        with sl.when(exactly):
+            total.set(self.sum_weights(tokens, top))
+            if apart.used:
+                total.set(total + apart.total(top))
+        for distance in (1, 2, 4, 8, 16):
+            total.set(total + sl.shuffle_xor(total, distance))
+        # Every block gets every tile's sum, so the total needs no exchange of its own.
+        self.team.post(self._masses, tile.row_index, sl.join([top.view(U32), sl.maximum(total, 0).view(U32)], U64))
+
+    def posted(self) -> Value:
+        """How many sums the team posts during the scan."""
+        return sl.where(self._sums, self.team.layout.tiles * self.team.layout.cluster, 0, I32)
 
     def close(self) -> Max:
         """Ends this thread's part of the scan, and returns its share of `top`."""
@@ -179,7 +205,7 @@ class Row:
         if self.weighs is not None:
             tiles = self.team.layout.tiles * self.team.layout.cluster
             at_once = min(tiles, 5 * 32)
-            with sl.when(self.weighs):
+            with sl.when(self._sums):
                 for first in sl.loop(self.team.lane, tiles, 5 * 32):
                     for tile in (first + i for i in range(0, at_once, 32)):
                         top, mass = (word.view(F32) for word in sl.split(self._masses.load(tile, where=tile < tiles)))
@@ -221,7 +247,7 @@ class Row:
         team = self.team
         count = self.queue.fill(self.reaches(floor) if highest is None else self._between(floor, highest))
         at_once = team.layout.threads // GROUP_LANES
-        depth = min(self.source.depth, -(-team.layout.groups // at_once))
+        depth = min(self.depth, -(-team.layout.groups // at_once))
         for first in sl.loop(team.thread // GROUP_LANES, count, at_once * depth):
             pending = []
             for slot in (first + i * at_once for i in range(depth)):
@@ -296,19 +322,17 @@ def _group_maximum(lane: Value, maxima: list[Value]) -> Value:
     return maxima[0]
 
 
-def scan(
-    rows: Sequence[Row], per_tile: Callable[[Tile], None] | None = None, then: Callable[[], object] | None = None
-) -> None:
-    """Streams `rows` together. It calls `per_tile` on the way, and `then` before the team waits for its results."""
+def scan(rows: Sequence[Row], after: PerTile | None = None, before: PerTile | None = None) -> None:
+    """Streams `rows` together, calling `before` and `after` on each tile. By default `before` fetches the next one."""
     team = rows[0].team
     for tile in own_tiles(team):
+        (before or rows[0].source.anticipate)(tile)
         for row in rows:
             row.summarise(tile)
-        if per_tile is not None:
-            per_tile(tile)
-    if then is not None:
-        then()
-    non_finite, *levels = team.reduce(Max(rows[0].saw_non_finite), *[row.close() for row in rows])
+        if after is not None:
+            after(tile)
+    tops, posted = [row.close() for row in rows], sum(row.posted() for row in rows)
+    non_finite, *levels = team.reduce(Max(rows[0].saw_non_finite), *tops, posted=posted)
     rows[0].non_finite = non_finite != 0
     for row, level in zip(rows, levels, strict=True):
         row.conclude(level)

@@ -15,7 +15,7 @@ from pallas_kernels.logits import ProcessedLogits, RawLogits
 from pallas_kernels.logprobs import write_logprobs
 from pallas_kernels.options import Options
 from pallas_kernels.race import CallerNoise, KeyedNoise, Race
-from pallas_kernels.request import Rules, draw_key, exists, status_of
+from pallas_kernels.request import UNLIMITED, Rules, draw_key, exists, status_of
 from pallas_kernels.row import Queue, Row, scan, without_nan
 from pallas_kernels.simt import language as sl
 from pallas_kernels.simt.kernel import Kernel, Thread
@@ -39,9 +39,9 @@ class RowTask:
         rules = self.rules = rules or Rules.read(team.arrays, request, options.vocab)
         self.mode = "" if options.num_logprobs is None else options.logprobs_mode
         self.exact = exact or self.mode.startswith("processed")
-        weighs = (rules.k > HEAD) | (self.mode == "scaled_logprobs") if "uniform" not in team.arrays else None
-        queue = Queue(team)
-        self.row = Row(queue, ProcessedLogits(raw, request, slot, rules.penalties), rules.scale, weighs)
+        weighs = ((rules.k == UNLIMITED) & ((rules.p < 1) | self.exact)) | (self.mode == "scaled_logprobs")
+        queue, source = Queue(team), ProcessedLogits(raw, request, slot, rules.penalties)
+        self.row = Row(queue, source, rules.scale, None if "uniform" in team.arrays else weighs, guesses=rules.k > HEAD)
         self.rows = [self.row]
         if self.mode.startswith("raw"):
             raw_weighs = sl.constant(True, BOOL) if self.mode == "raw_logprobs" else None
@@ -101,7 +101,8 @@ def row_kernel(
     requests, slots, width = operands["logits"].shape
     per_request, tasks = teams or slots, requests * (teams or slots)
     raw = options.num_logprobs is not None and options.logprobs_mode.startswith("raw")
-    heavy, walks = raw or "bias" in operands or Adjustments.wanted(operands), per_request < slots
+    aligned = math.gcd(operands["logits"].alignment, width * operands["logits"].dtype.itemsize) >= 16
+    heavy, walks = raw or not aligned or "bias" in operands or Adjustments.wanted(operands), per_request < slots
     if walks:  # The plainest walk has no register to spare.
         heavy = heavy or "mask" in operands or options.method != "token" or options.noise_dtype != F32
 

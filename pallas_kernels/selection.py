@@ -31,7 +31,7 @@ class _Histogram:
     def add(self, bins: list[Value], values: list[Value], live: list[Value]) -> None:
         with sl.when(~self.by_mass):
             for index, counts in zip(bins, live, strict=True):
-                self.words.increment(index, counts)
+                self.words.increment(sl.where(counts, index, BINS))  # Counts leave the high words unused.
         with sl.when(self.by_mass):
             for index, x, counts in zip(bins, values, live, strict=True):
                 low, high = sl.split(self.row.mass(self.row.weight(x)))
@@ -74,7 +74,7 @@ def select(row: Row, floor: Value, target: Value, by_mass: Value, slack: Value) 
     team, top_bin = row.team, sl.floor(row.top * _PER_LOGIT)
     low, high, remaining = Var(floor), Var(_highest_key(row)), Var(target)
     by_groups = (by_mass | (target < team.layout.span // GROUP)) & (not team.layout.resident)
-    crowd = 2 * team.layout.threads * team.layout.cluster  # Groups that take about as long to open as a round takes.
+    crowd = team.layout.threads * team.layout.cluster  # Groups that take about as long to open as a round takes.
     stage = Var(sl.where(sl.absolute(top_bin) < 2**23, sl.where(by_groups, _GROUPS, _VALUES, I32), _KEYS))
     done = Var(False, BOOL)
 

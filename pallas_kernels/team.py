@@ -5,11 +5,13 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Sequence
+from typing import Any
 
-from pallas_kernels.layout import EXCHANGE_WORDS, Layout
+from pallas_kernels.layout import EXCHANGE_PAIRS, Layout
 from pallas_kernels.simt import language as sl
 from pallas_kernels.simt.kernel import Thread
 from pallas_kernels.simt.language import I32, U32, U64, Value, Var
+from pallas_kernels.simt.memory import Mailbox, Shared
 
 Words = list[Value]
 
@@ -56,9 +58,12 @@ class Sum:
         return [sl.join(words, self.dtype)]
 
 
+def _combine(item: Max | Sum, shares: list[Words]) -> Words:
+    return item.result(item.across_warp(functools.reduce(item.merge, shares)))
+
+
 def warp_sum(value: Value) -> Value:
-    total = Sum(value)
-    return total.result(total.across_warp(total.words))[0]
+    return _combine(Sum(value), [sl.split(value)])[0]
 
 
 class Team:
@@ -68,9 +73,8 @@ class Team:
         self.layout, self.arrays, self.shared = layout, thread.arrays, thread.shared
         self._thread, self.rank = thread.index, thread.rank
         self._warp = sl.shuffle(thread.index // 32, 0)  # The shuffle shows the assembler that a warp branches as one.
-        self._slots = layout.cluster * layout.warps
-        # Exchanges alternate between two buffers, so one barrier each is enough.
-        self._buffer = {"exchange": Var(0, I32), "block_exchange": Var(0, I32)}
+        self._mailbox = Mailbox(self.shared["mailbox"]) if layout.cluster > 1 else None
+        self._base = Var(0, I32)  # Exchanges alternate between two buffers, so one barrier each is enough.
 
     # Mosaic has no way to cap registers, and two blocks share a multiprocessor only at 128 or fewer. Indices that
     # look new at each use keep the addresses of rare steps from being computed early and held throughout.
@@ -90,51 +94,63 @@ class Team:
     def leader(self) -> Value:
         return (self.thread == 0) & (self.rank == 0)
 
-    @property
-    def _slot(self) -> Value:
-        return self.rank * self.layout.warps + self.warp
-
     def sync(self) -> None:
         sl.sync(cluster=True)
 
-    def _publish(self, words: Sequence[Value], whole: bool = True) -> Value:
-        """Writes each warp's `words` to every block (or, unless `whole`, its own), and returns where they begin."""
-        assert len(words) <= EXCHANGE_WORDS
-        buffers, slots = ("exchange", self._slots) if whole else ("block_exchange", self.layout.warps)
-        base = self._buffer[buffers].get()
-        self._buffer[buffers].set(EXCHANGE_WORDS * slots - base)
-        slot, peer, peers = (self._slot, self.lane, self.layout.cluster) if whole else (self.warp, None, 1)
-        for i, word in enumerate(words):
-            self.shared[buffers].store(base + i * slots + slot, word, peer=peer, where=self.lane < peers)
-        sl.sync(cluster=whole)
-        return base
+    def post(self, target: Shared, index: Value, value: Value) -> None:
+        """A warp stores a uint64 in every block. The next `reduce` delivers it, and must be told of it."""
+        if self._mailbox:
+            self._mailbox.send(target, index, value, self.lane, self.lane < self.layout.cluster)
+        else:
+            target.store(index, value, where=self.lane == 0)
 
-    def _collect(self, item: Max | Sum, base: Value, whole: bool = True, until: Value | None = None) -> Words:
-        """Reduces what the warps published, or only those before `until`."""
-        buffers, slots = ("exchange", self._slots) if whole else ("block_exchange", self.layout.warps)
+    def _exchange(self, words: Words, whole: bool, posted: Any = 0, before: bool = False) -> list[Words]:
+        """Every warp's `words`, a warp to a lane, in as many lists as that takes.
+
+        The warps are the team's if `whole`, and else the block's. With `before`, this warp and later ones give zeros.
+        """
+        padded = [*words, sl.constant(0, U32)]
+        pairs = [sl.join(padded[i : i + 2], U64) for i in range(0, len(words), 2)]
+        assert len(pairs) <= EXCHANGE_PAIRS
+        if whole and self._mailbox:
+            memory, slots = self.shared["exchange"], self.layout.cluster * self.layout.warps
+            base, own = self._mailbox.side * (EXCHANGE_PAIRS * slots), self.rank * self.layout.warps + self.warp
+            sl.release()
+            for i, pair in enumerate(pairs):
+                self.post(memory, base + i * slots + own, pair)
+            self._mailbox.receive(posted + len(pairs) * slots)
+        else:
+            memory, slots = self.shared["block_exchange"], self.layout.warps
+            base, own = self._base.get(), self.warp
+            self._base.set(EXCHANGE_PAIRS * slots - base)
+            for i, pair in enumerate(pairs):
+                memory.store(base + i * slots + own, pair, where=self.lane == 0)
+            sl.sync()
         shares = []
-        for first in range(0, slots, 32):
-            slot = self.lane + first
-            live = slot < (slots if until is None else until)
-            indices = [base + i * slots + slot for i in range(len(item.words))]
-            shares.append([self.shared[buffers].load(index, where=live) for index in indices])
-        return item.result(item.across_warp(functools.reduce(item.merge, shares)))
+        for slot in (self.lane + first for first in range(0, slots, 32)):
+            live = slot < (own if before else slots)
+            loaded = [memory.load(base + i * slots + slot, where=live) for i in range(len(pairs))]
+            shares.append([word for pair in loaded for word in sl.split(pair)][: len(words)])
+        return shares
 
-    def _reduce(self, items: Sequence[Max | Sum], whole: bool) -> list[Value]:
-        base = self._publish([word for item in items for word in item.across_warp(item.words)], whole)
+    def _reduce(self, items: Sequence[Max | Sum], whole: bool, posted: Any = 0) -> list[Value]:
+        shares = self._exchange([word for item in items for word in item.across_warp(item.words)], whole, posted)
         results = []
         for item in items:
-            results += self._collect(item, base, whole)
-            base = base + len(item.words) * (self._slots if whole else self.layout.warps)
+            results += _combine(item, [share[: len(item.words)] for share in shares])
+            shares = [share[len(item.words) :] for share in shares]
         return results
 
-    def reduce(self, *items: Max | Sum) -> list[Value]:
-        """The results of all `items`, concatenated, in every thread, for the price of one barrier."""
-        return self._reduce(items, whole=True)
+    def reduce(self, *items: Max | Sum, posted: Any = 0) -> list[Value]:
+        """The results of all `items`, concatenated, in every thread, for the price of one barrier.
+
+        `posted` is how many values the team has posted since the last one.
+        """
+        return self._reduce(items, True, posted)
 
     def reduce_block(self, *items: Max | Sum) -> list[Value]:
         """`reduce` within each block."""
-        return self._reduce(items, whole=False)
+        return self._reduce(items, False)
 
     def warp_prefix(self, value: Value) -> Value:
         """The sum of `value` over this lane and the ones below it."""
@@ -145,8 +161,8 @@ class Team:
     def sum_before(self, value: Value) -> Value:
         """The sum of `value` over the threads before this one, block by block."""
         through = self.warp_prefix(value)
-        base = self._publish(sl.split(sl.shuffle(through, 31)))
-        return self._collect(Sum(value), base, until=self._slot)[0] + through - value
+        shares = self._exchange(sl.split(sl.shuffle(through, 31)), True, before=True)
+        return _combine(Sum(value), shares)[0] + through - value
 
     def any(self, condition: Value) -> Value:
         return self.reduce(Max(condition.astype(U32)))[0] != 0

@@ -9,7 +9,7 @@ from pallas_kernels.layout import RUN
 from pallas_kernels.noise import GROUP
 from pallas_kernels.simt import language as sl
 from pallas_kernels.simt.language import Value
-from pallas_kernels.simt.memory import Pointer
+from pallas_kernels.simt.memory import Pointer, Shared
 from pallas_kernels.team import Team
 
 GROUP_LANES = GROUP // RUN  # That share a group.
@@ -54,6 +54,9 @@ class Source(abc.ABC):
     def read(self, start: Value, count: int) -> Pending:
         """Starts loading `count` tokens. The result finishes them; they may be NaN, and are -inf past the end."""
 
+    def anticipate(self, tile: Tile) -> None:  # noqa: B027
+        """May start moving the warp's tile after `tile` into the cache."""
+
     def read_tile(self, tile: Tile, apart: Callable[[list[Value]], None] | None = None) -> Runs:
         """This lane's runs. Given `apart`, a source may leave tokens at -inf and pass them to it, in their owner."""
         runs, at_once = [], 2 * self.depth
@@ -75,6 +78,22 @@ def prefetch(team: Team, row: Pointer, stop: int) -> None:
     # In straight-line code, the assembler would put a prefetch off until the arithmetic after it is done.
     for index in sl.loop(first, min(stop, layout.ahead * stride), sl.opaque(sl.constant(stride, sl.I32))):
         row.prefetch(index, sl.minimum(index + layout.tile, stop), team.lane == 0)
+
+
+def prefetch_tile(team: Team, row: Pointer, stop: int, tile: Tile, turns: int = 0) -> None:
+    """Starts moving into the cache the tile that this warp reads `turns` after `tile`."""
+    layout = team.layout
+    if turns * layout.warps < layout.tiles:
+        index = (tile.row_index + turns * layout.warps * layout.cluster) * layout.tile
+        row.prefetch(index, sl.minimum(index + layout.tile, stop), team.lane == 0)
+
+
+def clear_padding(team: Team, per_group: Shared) -> None:
+    """An array with an element for each group is padded, so that every thread has an equal share."""
+    layout = team.layout
+    padded = layout.groups_per_thread * layout.threads
+    for first in range(layout.groups, padded, layout.threads):
+        per_group.store(first + team.thread, 0, where=team.thread < padded - first)
 
 
 def local_group(team: Team, token: Value) -> tuple[Value, Value]:

@@ -16,13 +16,14 @@ from pallas_kernels.layout import CANDIDATES, HEAD
 from pallas_kernels.noise import GROUP
 from pallas_kernels.race import Race
 from pallas_kernels.request import UNLIMITED, Rules
-from pallas_kernels.row import UNIT, Row
+from pallas_kernels.row import LOG2_E, UNIT, Row
 from pallas_kernels.selection import select
 from pallas_kernels.simt import language as sl
 from pallas_kernels.simt.language import BOOL, F32, I32, U64, Value, Var
 
 # Failed checks before `select` takes over, which bounds the rounds on any input.
 _GUESSES_AT_K, _GUESSES_AT_P = 1, 5
+_NEARLY_K = 0.8
 _DEEP = 4096  # A token with less than one part in this many of the mass, per block, may have many groups before it.
 
 
@@ -101,29 +102,38 @@ class Truncation:
         with sl.when(~self._short):
             race.above(self.floor.get(), self.row.log_mass(self.mass.astype(F32) * share))
 
-    def _outrun_by_maxima(self, key: Value, before: Var) -> Value:
-        """Whether the groups' maxima alone rule `key` out. If so, `before` is a lower bound on the mass before it."""
-        row, layout, out = self.row, self.row.team.layout, Var(False, BOOL)
-        by_mass, mass = self._p < 1, row.mass(row.weight(order.value_of(key)))
+    def _judge_by_maxima(self, key: Value, before: Var) -> tuple[Value, Value]:
+        """Whether the groups' maxima alone rule `key` out, and whether they make it likely that top-k does.
+
+        If it is out, `before` is a lower bound on the mass before it.
+        """
+        row, layout, out, unlikely = self.row, self.row.team.layout, Var(False, BOOL), Var(False, BOOL)
+        by_mass, mass, groups = self._p < 1, row.mass(row.weight(order.value_of(key))), layout.width // GROUP
         # A token with k others before it is lighter than 1 / k of the row.
-        past_k = (self._k <= layout.span // GROUP) & (mass * self._k.astype(U64) < row.total)
+        past_k = (self._k <= 4 * groups) & (mass * self._k.astype(U64) < row.total)
         with sl.when(past_k | (by_mass & (mass * (_DEEP * layout.cluster) < self.mass))):
             count, at_least = row.measure_maxima(key + 1)
             before.set(at_least)
             out.set(sl.where(by_mass, at_least >= nucleus_target(self._p, self.mass), count >= self._k))
-        return out.get()
+            # n tokens at random places miss a share exp(-n / groups) of the groups.
+            missed = sl.fast_exp2(self._k.astype(F32) * (-_NEARLY_K * LOG2_E / groups))
+            unlikely.set(~by_mass & (count.astype(F32) >= groups * (1 - missed)))
+        return out.get(), unlikely.get()
 
     def _check(self, key: Value) -> None:
-        """Ends the draw if the pending filter keeps `key`, and otherwise rules it out with every token after it."""
+        """Ends the draw if the pending filter keeps `key`, and otherwise rules it out with every token after it.
+
+        A count that is likely to fail is left out, since `select` follows in any case.
+        """
         row, ahead, by_mass, before = self.row, key + 1, self._p < 1, Var(0, U64)
-        known = by_mass & (self.mass != 0)
-        out = sl.constant(False, BOOL) if row.team.layout.resident else self._outrun_by_maxima(key, before)
-        with sl.when(~out):
+        known, out = by_mass & (self.mass != 0), sl.constant(False, BOOL)
+        out, unlikely = (out, out) if row.team.layout.resident else self._judge_by_maxima(key, before)
+        with sl.when(~out & ~unlikely):
             count, exactly, survivors = row.measure(self.floor.get(), ahead, known | ~by_mass)
             before.set(exactly)
             self.mass.set(sl.where(known, self.mass, survivors))
             self._done.set(sl.where(by_mass, before < nucleus_target(self._p, self.mass), count < self._k))
-        self.floor.set(ahead)
+        self.floor.set(sl.where(out | ~unlikely, ahead, self.floor))
         self._likely_mass.set(before)
 
     def draw(self, race: Race) -> None:

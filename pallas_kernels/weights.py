@@ -14,13 +14,13 @@ from pallas_kernels.logits import end_at
 from pallas_kernels.options import Options
 from pallas_kernels.race import KeyedNoise, Race
 from pallas_kernels.request import clamped, draw_key, exists, integer
-from pallas_kernels.row import Queue, Row, scan
+from pallas_kernels.row import LOG2_E, Queue, Row, scan
 from pallas_kernels.simt import language as sl
 from pallas_kernels.simt.kernel import Kernel, Thread
 from pallas_kernels.simt.language import BOOL, F32, U64, Value, Var, tree
 from pallas_kernels.simt.memory import Operand, Pointer
 from pallas_kernels.team import Team
-from pallas_kernels.tiles import Pending, Source, own_tiles, prefetch
+from pallas_kernels.tiles import Pending, Source, Tile, prefetch, prefetch_tile
 
 
 class WeightRow(Row):
@@ -29,8 +29,8 @@ class WeightRow(Row):
     def log_weight(self, x: Value, dtype: Any = F32) -> Value:
         return sl.log(x.astype(dtype))
 
-    def rough_log_weight(self, x: Value) -> Value:
-        return sl.fast_log2(x) * math.log(2)
+    def value_for(self, log_weight: Value) -> Value:
+        return sl.fast_exp2(log_weight * LOG2_E)
 
     # Masses only guide the race here, so rough ratios will do.
     def weight(self, x: Value) -> Value:
@@ -60,12 +60,12 @@ class Probabilities(Source):
         prefetch(self.team, self.pointer, self.vocab)
         return self
 
-    def inspect(self) -> Value:
-        """Reads the whole row, and returns whether it holds a NaN or +inf."""
-        worst = Var(0, F32)
-        for tile in own_tiles(self.team):
-            worst.set(tree(sl.maximum_or_nan, [worst, *(x for start in tile.starts for x in self._stored(start, RUN))]))
-        return self.team.any(~(worst < math.inf))
+    def anticipate(self, tile: Tile) -> None:
+        prefetch_tile(self.team, self.pointer, self.vocab, tile, self.team.layout.ahead)
+
+    def non_finite(self, tile: Tile) -> Value:
+        """Whether this lane's part of `tile` holds a NaN or +inf."""
+        return ~(tree(sl.maximum_or_nan, [x for start in tile.starts for x in self._stored(start, RUN)]) < math.inf)
 
 
 class Residual(Source):
@@ -76,6 +76,10 @@ class Residual(Source):
     def __init__(self, target: Source, draft: Probabilities | None, draft_token: Value, subtracts: Any = True) -> None:
         self.target, self.draft, self.draft_token = target, draft, draft_token
         self.subtracts = Var(subtracts, BOOL)
+
+    def anticipate(self, tile: Tile) -> None:
+        for source in filter(None, (self.target, self.draft)):
+            source.anticipate(tile)
 
     def read(self, start: Value, count: int) -> Pending:
         target = self.target.read(start, count)

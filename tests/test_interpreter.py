@@ -6,7 +6,7 @@ import pytest
 from pallas_kernels.simt import language as sl
 from pallas_kernels.simt.interpreter import KernelFault, interpret
 from pallas_kernels.simt.kernel import Kernel
-from pallas_kernels.simt.memory import Operand
+from pallas_kernels.simt.memory import Mailbox, Operand
 
 pytestmark = pytest.mark.kernels
 
@@ -42,3 +42,30 @@ def test_a_sound_kernel():
 def test_a_fault(fault):
     with pytest.raises(KernelFault, match=fault):
         run(fault)
+
+
+def swap(thread, fault):
+    """Each thread sends its number to both blocks."""
+    mailbox, memory, own = Mailbox(thread.shared["counters"]), thread.shared["memory"], thread.rank * 128 + thread.index
+    senders = 224 if fault == "sent nothing" else 256
+    for peer in (0, 1):
+        mailbox.send(memory, own, own.astype(sl.U64), sl.constant(peer, sl.I32), own < senders)
+    if fault == "barrier before":
+        sl.sync(cluster=True)
+    mailbox.receive(senders - (fault == "other bytes"))
+    thread.arrays["y"].at(thread.rank).store(thread.index, memory.load(255 - own))
+
+
+def run_swap(fault=None):
+    memory, outputs = {"counters": (2, sl.U64), "memory": (256, sl.U64)}, {"y": Operand((2, 128), sl.I32)}
+    return interpret(Kernel("swap", lambda t: swap(t, fault), {}, outputs, memory, 1, 2, 128), [])[0]
+
+
+def test_a_sound_mailbox():
+    np.testing.assert_array_equal(run_swap().ravel(), np.arange(256)[::-1])
+
+
+@pytest.mark.parametrize("fault", ["sent nothing", "barrier before", "other bytes"])
+def test_a_fault_of_a_mailbox(fault):
+    with pytest.raises(KernelFault, match=fault):
+        run_swap(fault)

@@ -91,6 +91,20 @@ def test_a_cut_inside_a_long_run_of_ties(kernels, monkeypatch, cluster):
     jax.clear_caches()
 
 
+@pytest.mark.thorough
+def test_the_bounds_of_the_race_lose_no_winner(kernels):
+    """The mass is misjudged both ways, a step of a float is many nats, and subnormals tie with 0 at the cut."""
+    logits = np.random.default_rng(0).normal(size=(6, 9000)).astype(np.float32)
+    logits[0, :2], logits[1, ::4] = 9, -np.inf
+    logits[2] += 3e6
+    logits[3] *= 1e37
+    logits[4:] = np.where(logits[4:] > -1, -1e-40, -0.5)
+    params = SamplingParams([1, 1, 0.1, 3e37, 1, 1], [0, 0, 0, 0, 300, 0], [1, 1, 1, 1, 1, 0.1])
+    for position in range(12):
+        sample = functools.partial(jsampler.sample, KEY, logits, params, position=position)
+        assert_same(*(sample(implementation=x) for x in (kernels, "xla")))
+
+
 def test_a_long_history_in_a_wide_row(kernels):
     """Groups with many penalised tokens, and rows whose best tokens are all penalised."""
     batch, rng = mixed_batch(4, 8, 9000, extras=("history", "sparse", "bits")), np.random.default_rng(0)

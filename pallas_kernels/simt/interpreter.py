@@ -68,6 +68,8 @@ class _SharedMemory:
         self.threads, self.size = kernel.threads, kernel.shared_offsets()[1] // 4
         self.words = np.zeros(blocks * self.size, np.uint32)
         self.block_barriers, self.cluster_barriers = np.zeros((2, blocks), np.int32)
+        self.bytes_sent = np.zeros(blocks, np.int32)  # To each block, in this round.
+        self.heard_from = np.zeros((blocks, kernel.cluster * kernel.threads // 32), bool)
         self.last = {kind: np.full((3, self.words.size), -1, np.int32) for kind in ("read", "remote", "write", "atom")}
 
     def record(self, kind: str, words: np.ndarray, thread: np.ndarray) -> None:
@@ -160,10 +162,32 @@ class _Lockstep:
         self._active = outer
 
     def barrier(self, cluster: bool) -> None:
-        self.shared.block_barriers += self._converged(self._kernel.threads)
+        blocks = self._converged(self._kernel.threads)
+        self.shared.block_barriers += blocks
         if cluster:
+            _require(self.shared.bytes_sent[blocks] == 0, "a cluster barrier before what was sent is received")
             arrived = self._converged(self._kernel.threads * self._kernel.cluster)
             self.shared.cluster_barriers += np.repeat(arrived, self._kernel.cluster)
+
+    def open_mailbox(self, counters: Sequence[Any]) -> None:
+        self._converged(self._kernel.threads * self._kernel.cluster)
+
+    def release(self) -> None:
+        self._converged(32)
+
+    def send(self, address: Any, value: Any, counter: Any, peer: Any, where: Any) -> None:
+        live, index = self._words("write", address, 8, peer, where)
+        self.shared.words[index] = self._full(value)[live].view(np.uint32).reshape(-1, 2).T
+        block = index[0] // self.shared.size
+        np.add.at(self.shared.bytes_sent, block, 8)
+        self.shared.heard_from[block, live // 32 % self.shared.heard_from.shape[1]] = True
+
+    def receive(self, counter: Any, size: Any, phase: Any) -> None:
+        shared, blocks = self.shared, self._converged(self._kernel.threads)
+        _require((shared.bytes_sent[self._block] == size)[self._active], "a block awaits other bytes than were sent")
+        _require(shared.heard_from[blocks], "a round in which a warp sent nothing to a block")
+        shared.bytes_sent[blocks], shared.heard_from[blocks] = 0, False
+        self.barrier(True)
 
     def _elements(self, name: str, address: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
         data, unit = self._memory[name], min(width, 4)
@@ -204,8 +228,8 @@ class _Lockstep:
             block = block - block % self._kernel.cluster + peer
         words = block * self.shared.size + address // 4
         if live.size:
-            # An array has one element size, so one word stands for an element unless the access is a whole run.
-            for offset in range(4 if width == 16 else 1):
+            # An array has one element size, so the first word stands for an element, except in a run.
+            for offset in range(width // 4 if width == 16 or kind == "write" else 1):
                 self.shared.record(kind, words + offset, self._thread[live])
         return live, words + np.arange(width // 4)[:, None]
 
@@ -213,8 +237,8 @@ class _Lockstep:
         live, index = self._words("read", address, width, peer, where)
         return self._spread(live, self.shared.words[index])
 
-    def store_shared(self, address: Any, words: list[Any], peer: Any, where: Any) -> None:
-        live, index = self._words("write", address, 4 * len(words), peer, where)
+    def store_shared(self, address: Any, words: list[Any], where: Any) -> None:
+        live, index = self._words("write", address, 4 * len(words), None, where)
         self.shared.words[index] = [self._full(word)[live] for word in words]
 
     def atomic(self, operation: str, address: Any, word: Any, where: Any) -> np.ndarray:
@@ -228,8 +252,8 @@ class _Lockstep:
             self.shared.words[index[now]] = combine(old[now], operand[now])
         return self._spread(live, old[None])[0].view(word.dtype)
 
-    def increment(self, address: Any, where: Any) -> None:
-        np.add.at(self.shared.words, self._words("atom", address, 4, None, where)[1][0], 1)
+    def increment(self, address: Any) -> None:
+        np.add.at(self.shared.words, self._words("atom", address, 4, None, None)[1][0], 1)
 
 
 def run_in_place(kernel: Kernel, memory: Mapping[str, np.ndarray]) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from pallas_kernels.simt import language as sl
-from pallas_kernels.simt.language import F32, I32, I64, U32, Value
+from pallas_kernels.simt.language import F32, I32, I64, U32, Value, Var
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,15 +144,46 @@ class Shared:
         words = [Value(word, U32) for address in addresses for word in load(address, 16, None, None)]
         return [sl.join(words[i : i + size], self.dtype) for i in range(0, len(words), size)]
 
-    def store(self, index: Any, value: Any, *, peer: Value | None = None, where: Value | None = None) -> None:
+    def store(self, index: Any, value: Any, *, where: Value | None = None) -> None:
         words = [word.raw for word in sl.split(sl.constant(value, self.dtype))]
-        sl.current.get().store_shared(self._at(index), words, _raw(peer), _raw(where))
+        sl.current.get().store_shared(self._at(index), words, _raw(where))
 
     def atomic(self, operation: str, index: Any, value: Any, *, where: Value | None = None) -> Value:
         """Applies "add", "or" or "exch" to a 32-bit integer, and returns its old value."""
         word = sl.constant(value, self.dtype).raw
         return Value(sl.current.get().atomic(operation, self._at(index), word, _raw(where)), self.dtype)
 
-    def increment(self, index: Value, where: Value) -> None:
-        """Adds 1 atomically. Unlike `atomic`, lanes that hit one address are not serialised."""
-        sl.current.get().increment(self._at(index), where.raw)
+    def increment(self, index: Value) -> None:
+        """Adds 1 atomically. Unlike `atomic`, lanes that hit one address are not serialised.
+
+        A condition would cost a branch, so lanes that have nothing to count should hit a spare element.
+        """
+        sl.current.get().increment(self._at(index))
+
+
+class Mailbox:
+    """Writes to the shared memory of a cluster's blocks, in rounds. Every thread must make it and call `receive`.
+
+    A block counts the bytes that reach it, so nothing waits for a memory fence. In each round every warp must send to
+    every block, which makes `receive` a barrier over the cluster too. `counters` is two 64-bit words.
+    """
+
+    def __init__(self, counters: Shared) -> None:
+        self._counters, self._round = counters, Var(0, I32)
+        sl.current.get().open_mailbox([counters._at(side) for side in (0, 1)])
+
+    @property
+    def side(self) -> Value:
+        """0 and 1 in turn. A peer may be one round ahead, so what is sent every round needs two places."""
+        return self._round & 1
+
+    def send(self, target: Shared, index: Value, value: Value, peer: Value, where: Value) -> None:
+        """Stores a 64-bit `value`."""
+        counter = self._counters._at(self.side)
+        sl.current.get().send(target._at(index), sl.constant(value, sl.U64).raw, counter, peer.raw, where.raw)
+
+    def receive(self, count: Any) -> None:
+        """Ends the round, in which exactly `count` values were sent to each block."""
+        size, phase = sl.constant(count, I32) * 8, (self._round >> 1) & 1
+        sl.current.get().receive(self._counters._at(self.side), size.raw, phase.raw)
+        self._round.set(self._round + 1)

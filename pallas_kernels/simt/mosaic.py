@@ -60,6 +60,10 @@ _ORDERED_PTX = {
     "warp_max": "redux.sync.max.u32 $0, $1, -1;",
     "warp_or": "redux.sync.or.b32 $0, $1, -1;",
 }
+# The default fences of a cluster wait for global memory too, which takes about 0.5 us.
+_RELEASE = "fence.release.sync_restrict::shared::cta.cluster;"
+_ACQUIRE = "fence.acquire.sync_restrict::shared::cluster.cluster;"
+_CLUSTER_BARRIER = "barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;"
 _ACCESS = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}
 
 
@@ -192,9 +196,30 @@ class _Emitter:
 
     def barrier(self, cluster: bool) -> None:
         if cluster and self._kernel.cluster > 1:
-            self._asm("barrier.cluster.arrive.release.aligned; barrier.cluster.wait.acquire.aligned;", [], [])
+            self._asm(_RELEASE + _CLUSTER_BARRIER, [], [])
         else:
             self._asm(f"bar.sync $0, {self._kernel.threads};", [], [self._barrier])
+
+    def _first_thread(self) -> Any:
+        return arith.cmpi(arith.CmpIPredicate.eq, self._thread, self._int(0))
+
+    def open_mailbox(self, counters: Sequence[Any]) -> None:
+        for counter in counters:
+            self._guarded("mbarrier.init.shared.b64 [$0], 1;", 0, [counter], self._first_thread())
+        self._asm("fence.mbarrier_init.release.cluster;" + _CLUSTER_BARRIER, [], [])
+
+    def release(self) -> None:
+        self._asm("bar.warp.sync -1;" + _RELEASE, [], [])
+
+    def send(self, address: Any, value: Any, counter: Any, peer: Any, where: Any) -> None:
+        text = "st.async.shared::cluster.mbarrier::complete_tx::bytes.b64 [$0], $1, [$2];"
+        self._guarded(text, 0, [self._locate(address, peer)[1], value, self._locate(counter, peer)[1]], where)
+
+    def receive(self, counter: Any, size: Any, phase: Any) -> None:
+        self._guarded("mbarrier.arrive.expect_tx.shared.b64 _, [$0], $1;", 0, [counter, size], self._first_thread())
+        self.barrier(False)
+        test = "mbarrier.try_wait.parity.relaxed.cluster.shared.b64 done, [$0], $1;"
+        self._asm(f"{{ .reg .pred done; again: {test} @!done bra again; }} {_ACQUIRE}", [], [counter, phase])
 
     def _guarded(self, text: str, outputs: int, operands: list[Any], where: Any, fill: int = 0) -> list[Any]:
         """Emits one instruction, predicated on `where`; skipped, it leaves `fill` in its output words."""
@@ -230,15 +255,15 @@ class _Emitter:
     def load_shared(self, address: Any, width: int, peer: Any, where: Any) -> list[Any]:
         return self._load(*self._locate(address, peer), width, where, 0)
 
-    def store_shared(self, address: Any, words: list[Any], peer: Any, where: Any) -> None:
-        self._store(*self._locate(address, peer), words, where)
+    def store_shared(self, address: Any, words: list[Any], where: Any) -> None:
+        self._store("shared", address, words, where)
 
     def atomic(self, operation: str, address: Any, word: Any, where: Any) -> Any:
         kind = "u32" if operation == "add" else "b32"
         return self._guarded(f"atom.shared.{operation}.{kind} $0, [$1], $2;", 1, [address, word], where)[0]
 
-    def increment(self, address: Any, where: Any) -> None:
-        self._guarded("red.shared.add.u32 [$0], 1;", 0, [address], where)
+    def increment(self, address: Any) -> None:
+        self._asm("red.shared.add.u32 [$0], 1;", [], [address])
 
 
 def _conversion(source: np.dtype, target: np.dtype) -> Any:

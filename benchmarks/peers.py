@@ -84,7 +84,8 @@ def samplers(logits: list[jax.Array], params: Any, fp64: bool = False) -> dict[s
             calls["FlashInfer"] = lambda x: fi.top_p_sampling_from_probs(probs(x), p)
         if 0 < k <= _CAKE_MAX_K and (cake := gpu_peer("flashinfer.cake_sampling")):
             calls["FlashInfer cake"] = lambda x: cake.top_k_top_p_sampling_from_probs(probs(x), k, p)
-    return {name: rotating(call, tensors(logits)) for name, call in calls.items()}
+    inputs = tensors(logits) if calls else []
+    return {name: rotating(call, inputs) for name, call in calls.items()}
 
 
 def verifiers(targets: list[jax.Array], drafts: list[Any], params: Any) -> dict[str, Call]:

@@ -28,13 +28,13 @@ def main(_: list[str]) -> None:
     logits, params = torch.randn(256, WIDE, device="cuda"), jt.SamplingParams(0.9, 50, 0.9)
     allowed, rows = logits.topk(50).indices, []
     before = _outside_pytorch()
-    for route in (contextlib.nullcontext, jt.force_dlpack):
+    for name, route in (("a plain call", contextlib.nullcontext), ("a call through DLPack", jt.force_dlpack)):
         with route():
             tokens = jt.sample(0, logits, params).tokens
         if not (tokens[:, None] == allowed).any(1).all():
             raise AssertionError("a token is outside the top k")
         added = (_outside_pytorch() - before) / 1e6
-        rows.append({"after": jt.last_route(), "PyTorch holds, GB": held.nbytes / 1e9, "added so far, MB": added})
+        rows.append({"after": name, "PyTorch holds, GB": held.nbytes / 1e9, "added so far, MB": added})
     reporting.report(rows)
 
 

@@ -1,6 +1,7 @@
 """`jsampler.torch` on every device and route that this machine has."""
 
 import contextlib
+import os
 import subprocess
 import sys
 
@@ -264,3 +265,22 @@ def test_errors(call, error, message):
 def test_a_missing_pytorch_is_named():
     code = "import sys; sys.modules['torch'] = None; import jsampler.torch"
     assert "needs PyTorch" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+
+
+@pytest.mark.thorough
+def test_python_does_not_exit_while_jax_holds_a_tensor():
+    """A thread of JAX's that freed it during the exit would abort the process. Exit hooks run last to first."""
+    code = """
+import atexit, weakref, torch
+atexit.register(lambda: print(lent() is None))
+import jax
+from jsampler.torch import dlpack
+sort = jax.jit(jax.numpy.sort).lower(jax.numpy.zeros(500_000)).compile()
+with dlpack.on(torch.device("cpu")):
+    array = dlpack.to_jax(torch.randn(500_000))
+lent = weakref.ref(*dlpack._lent.values())
+sort(array)
+del array
+"""
+    env = {**os.environ, "JAX_PLATFORMS": "cpu"}
+    assert subprocess.check_output([sys.executable, "-c", code], env=env, text=True) == "True\n"

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import atexit
 import collections
 import contextlib
 import functools
 import os
 import threading
+import time
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -27,6 +30,16 @@ _ALIGNMENT = {"cpu": 64, "cuda": 256}  # What XLA needs of a buffer.
 # JAX results that a PyTorch stream has yet to read. JAX would reuse their memory as soon as they were dropped.
 _being_read: collections.deque[tuple[torch.cuda.Event, Any]] = collections.deque()
 _being_read_lock = threading.Lock()
+
+_lent: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()  # Tensors that JAX still holds.
+
+
+@atexit.register
+def _wait_for_lent_tensors() -> None:
+    """JAX frees a tensor on its own thread, which takes the GIL, and that aborts a process that has begun to exit."""
+    deadline = time.monotonic() + 2  # A traceback can hold one for good.
+    while _lent and time.monotonic() < deadline:
+        time.sleep(0.001)
 
 
 @functools.cache
@@ -60,7 +73,9 @@ def to_jax(tensor: Tensor) -> jax.Array:
         return jnp.zeros(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
     if tensor.data_ptr() % _ALIGNMENT[tensor.device.type]:
         tensor = tensor.clone()
-    return jax.dlpack.from_dlpack(tensor.reshape(-1).reshape(tensor.shape))  # Resets the strides of unit axes.
+    tensor = tensor.reshape(-1).reshape(tensor.shape)  # Resets the strides of unit axes.
+    _lent[id(tensor)] = tensor
+    return jax.dlpack.from_dlpack(tensor)
 
 
 def copy_to_torch(array: jax.Array, out: Tensor) -> Tensor:

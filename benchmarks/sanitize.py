@@ -22,6 +22,10 @@ from absl import app, flags
 
 import jsampler
 from benchmarks import cases, reporting
+from jsampler.xla import order
+from pallas_kernels import shard as shards
+from pallas_kernels.options import Options
+from pallas_kernels.simt import kernel
 
 _IMPLEMENTATION = flags.DEFINE_enum("implementation", "pallas", ["pallas", "interpret"], "What to run.")
 _ONLY = flags.DEFINE_string("only", "", "Runs the calls whose '<name> V=<vocab>' has this regex.")
@@ -52,12 +56,25 @@ def _calls(vocab: int) -> Iterator[Job]:
     verify = partial(jsampler.rejection_sample, method="block", num_logprobs=2)
     yield "verify, block", verify, (key, x, drafts, u[:, None], params), rich
     yield "verify, token", jsampler.rejection_sample, (key, x, drafts, u[:, None], params), {}
+    shard = {
+        "logits": one[:, None],
+        "scale": u[:, 0],
+        "key": key,
+        "position": ids[0, :1],
+        "first_id": np.array([77], np.int32),
+    }
+    top, cuts = one[:, None].max(-1).astype(np.float32), order.level(jax.numpy.asarray(x[:, :1, :3]))
+    yield "shard, summary", partial(_launch, partial(shards.plan_summary, head=64)), (shard,), {}
+    measured = {**shard, "top": top, "cut_levels": cuts, "cut_ids": ids[:, None, :3]}
+    yield "shard, measure", partial(_launch, shards.plan_measure), (measured,), {}
+    raced = {**measured, "cut_levels": cuts[..., 0], "cut_ids": ids[:, :1]}
+    yield "shard, race", partial(_launch, shards.plan_race), (raced,), {}
 
-    def shards(parts: Any, params: Any, implementation: str) -> Any:
-        run = partial(jsampler.sample, key, params=params, vocab_axis_name="v", implementation=implementation)
-        return jax.vmap(run, axis_name="v")(parts)
 
-    yield "sample in shards", shards, (np.stack([one, one]), params), {}
+def _launch(plan: Callable[..., Any], inputs: dict[str, Any], implementation: str) -> Any:
+    """One shard's kernel alone. compute-sanitizer 13.0 itself crashes on the whole of a sharded call."""
+    kernels = plan(kernel.describe(inputs), Options(inputs["logits"].shape[-1]))
+    return kernel.run(kernels, inputs, interpret=implementation == "interpret")
 
 
 def _walks(batch: int, vocab: int) -> Job:

@@ -55,6 +55,7 @@ def estimate_floor(row: Row, floor: Value, k: Value) -> Value:
     """Raises `floor` as far as is sure to leave k tokens, judging by the threads' best tokens."""
     team, best = row.team, row.best
     if team.layout.cluster > 1:
+        team.sync()
         best = tree(sl.maximum, [row.bests.load(team.thread, peer=peer) for peer in range(team.layout.cluster)])
     index = sl.minimum(((row.top - order.value_of(best) + 2).view(U32) - _FIRST) >> _SHIFT, _BINS - 1).view(I32)
     crossing, count = _crossing(team, index, best >= floor, k)

@@ -188,7 +188,10 @@ def _judge(request: _Request, slot: Value, wanted: Value | bool, walks: bool) ->
     method = {"token": _by_token, "coupled": _by_coupling, "block": _for_block}[request.options.method]
     team, record = request.team, [Var(0, U32) for _ in range(RECORD)]
     with sl.when((slot <= request.drafts) & wanted):
-        for field, value in method(_Slot(request, slot), walks).items():
+        judged = _Slot(request, slot)
+        if walks:
+            judged.row.depth = 2  # Deeper sweeps take more than the 128 registers at which two blocks fit together.
+        for field, value in method(judged, walks).items():
             record[field].set(value.view(U32))
     team.arrays["records"].at(request.index, slot).store_run(0, record, where=team.leader)
     return record[CHANCE].view(F32)

@@ -103,7 +103,7 @@ def row_kernel(
     raw = options.num_logprobs is not None and options.logprobs_mode.startswith("raw")
     aligned = math.gcd(operands["logits"].alignment, width * operands["logits"].dtype.itemsize) >= 16
     heavy, walks = raw or not aligned or "bias" in operands or Adjustments.wanted(operands), per_request < slots
-    if walks:  # The plainest walk has no register to spare.
+    if walks:  # Even the plainest walk has few registers to spare.
         heavy = heavy or "mask" in operands or options.method != "token" or options.noise_dtype != F32
 
     def build(layout: Layout) -> Kernel:

@@ -59,6 +59,7 @@ class _Histogram:
             found = [sl.where(crosses, new, old) for new, old in zip(here, found, strict=True)]
             before = through
         words = team.reduce(*map(Max, found), *extra)
+        team.sync()  # No block may clear its bins, or exit, while a peer reads them.
         return words[0].view(I32) - 1, sl.join(words[1:3], U64), sl.join(words[3:5], U64), words[5:]
 
 

@@ -115,7 +115,6 @@ class Team:
         if whole and self._mailbox:
             memory, slots = self.shared["exchange"], self.layout.cluster * self.layout.warps
             base, own = self._mailbox.side * (EXCHANGE_PAIRS * slots), self.rank * self.layout.warps + self.warp
-            sl.release()
             for i, pair in enumerate(pairs):
                 self.post(memory, base + i * slots + own, pair)
             self._mailbox.receive(posted + len(pairs) * slots)

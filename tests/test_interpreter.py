@@ -50,14 +50,19 @@ def swap(thread, fault):
     senders = 224 if fault == "sent nothing" else 256
     for peer in (0, 1):
         mailbox.send(memory, own, own.astype(sl.U64), sl.constant(peer, sl.I32), own < senders)
-    if fault == "barrier before":
+    if fault == "read after send":
         sl.sync(cluster=True)
+        memory.load(own)
+    thread.shared["plain"].store(thread.index, 0)
     mailbox.receive(senders - (fault == "other bytes"))
+    if fault == "read after write":
+        thread.shared["plain"].load(thread.index, peer=1 - thread.rank)
     thread.arrays["y"].at(thread.rank).store(thread.index, memory.load(255 - own))
 
 
 def run_swap(fault=None):
-    memory, outputs = {"counters": (2, sl.U64), "memory": (256, sl.U64)}, {"y": Operand((2, 128), sl.I32)}
+    memory = {"counters": (2, sl.U64), "memory": (256, sl.U64), "plain": (128, sl.I32)}
+    outputs = {"y": Operand((2, 128), sl.I32)}
     return interpret(Kernel("swap", lambda t: swap(t, fault), {}, outputs, memory, 1, 2, 128), [])[0]
 
 
@@ -65,7 +70,7 @@ def test_a_sound_mailbox():
     np.testing.assert_array_equal(run_swap().ravel(), np.arange(256)[::-1])
 
 
-@pytest.mark.parametrize("fault", ["sent nothing", "barrier before", "other bytes"])
+@pytest.mark.parametrize("fault", ["sent nothing", "read after send", "read after write", "other bytes"])
 def test_a_fault_of_a_mailbox(fault):
     with pytest.raises(KernelFault, match=fault):
         run_swap(fault)

@@ -67,28 +67,33 @@ class _SharedMemory:
     def __init__(self, kernel: Kernel, blocks: int) -> None:
         self.threads, self.size = kernel.threads, kernel.shared_offsets()[1] // 4
         self.words = np.zeros(blocks * self.size, np.uint32)
-        self.block_barriers, self.cluster_barriers = np.zeros((2, blocks), np.int32)
+        self.block_barriers, self.cluster_barriers, self.rounds = np.zeros((3, blocks), np.int32)
         self.bytes_sent = np.zeros(blocks, np.int32)  # To each block, in this round.
         self.heard_from = np.zeros((blocks, kernel.cluster * kernel.threads // 32), bool)
-        self.last = {kind: np.full((3, self.words.size), -1, np.int32) for kind in ("read", "remote", "write", "atom")}
+        self.written = np.zeros(self.words.size, bool)
+        kinds = ("read", "remote", "write", "atom", "send")
+        self.last = {kind: np.full((4, self.words.size), -1, np.int32) for kind in kinds}
 
     def record(self, kind: str, words: np.ndarray, thread: np.ndarray) -> None:
-        block = thread // self.threads
-        now = np.stack([thread, self.block_barriers[block], self.cluster_barriers[block]])
-        rivals = {"read": ("write", "atom"), "atom": ("read", "remote", "write"), "write": tuple(self.last)}[kind]
+        block, writes = thread // self.threads, kind in ("write", "send")
+        now = np.stack([thread, self.block_barriers[block], self.cluster_barriers[block], self.rounds[block]])
+        rivals = {"read": ("write", "atom", "send"), "atom": ("read", "remote", "write", "send")}.get(kind, self.last)
         for rival in rivals:
-            who, block_barriers, cluster_barriers = self.last[rival][:, words]
-            ordered = (cluster_barriers < now[2]) | ((who // self.threads == block) & (block_barriers < now[1]))
-            _require(ordered | (who == thread), f"race in shared memory: {kind} after {rival}")
-        _require(kind == "write" or self.last["write"][0, words] >= 0, "read of unwritten shared memory")
-        _require(kind != "write" or np.unique(words).size == words.size, "race in shared memory: two writers")
-        self.last[kind][:, words] = now
-        remote = words // self.size != block
+            who, block_barriers, cluster_barriers, rounds = self.last[rival][:, words]
+            in_block = (who == thread) | ((who // self.threads == block) & (block_barriers < now[1]))
+            nearby = rounds < now[3] if "send" in (kind, rival) else in_block
+            ordered = nearby if rival == "send" else nearby | (cluster_barriers < now[2])
+            _require(ordered, f"race in shared memory: {kind} after {rival}")
+        _require(writes or self.written[words], "read of unwritten shared memory")
+        _require(not writes or np.unique(words).size == words.size, "race in shared memory: two writers")
+        self.last[kind][:, words], self.written[words] = now, True
+        remote = (words // self.size != block) & (not writes)
         self.last["remote"][:, words[remote]] = now[:, remote]
 
     def check_exit(self) -> None:
         touched = self.last["remote"][2].reshape(-1, self.size).max(1)
-        _require(touched < self.cluster_barriers, "a block may exit while a peer uses its shared memory")
+        in_use = (touched >= self.cluster_barriers) | (self.bytes_sent > 0)
+        _require(~in_use, "a block may exit while a peer uses its shared memory")
 
 
 class _Lockstep:
@@ -162,21 +167,16 @@ class _Lockstep:
         self._active = outer
 
     def barrier(self, cluster: bool) -> None:
-        blocks = self._converged(self._kernel.threads)
-        self.shared.block_barriers += blocks
+        self.shared.block_barriers += self._converged(self._kernel.threads)
         if cluster:
-            _require(self.shared.bytes_sent[blocks] == 0, "a cluster barrier before what was sent is received")
             arrived = self._converged(self._kernel.threads * self._kernel.cluster)
             self.shared.cluster_barriers += np.repeat(arrived, self._kernel.cluster)
 
     def open_mailbox(self, counters: Sequence[Any]) -> None:
         self._converged(self._kernel.threads * self._kernel.cluster)
 
-    def release(self) -> None:
-        self._converged(32)
-
     def send(self, address: Any, value: Any, counter: Any, peer: Any, where: Any) -> None:
-        live, index = self._words("write", address, 8, peer, where)
+        live, index = self._words("send", address, 8, peer, where)
         self.shared.words[index] = self._full(value)[live].view(np.uint32).reshape(-1, 2).T
         block = index[0] // self.shared.size
         np.add.at(self.shared.bytes_sent, block, 8)
@@ -187,7 +187,8 @@ class _Lockstep:
         _require((shared.bytes_sent[self._block] == size)[self._active], "a block awaits other bytes than were sent")
         _require(shared.heard_from[blocks], "a round in which a warp sent nothing to a block")
         shared.bytes_sent[blocks], shared.heard_from[blocks] = 0, False
-        self.barrier(True)
+        shared.rounds += blocks
+        self.barrier(False)
 
     def _elements(self, name: str, address: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
         data, unit = self._memory[name], min(width, 4)

@@ -199,11 +199,6 @@ def sync(*, cluster: bool = False) -> None:
     current.get().barrier(cluster)
 
 
-def release() -> None:
-    """Lets a peer read this warp's earlier writes to its own block, once it has received what the warp sends next."""
-    current.get().release()
-
-
 def sync_count(condition: Value) -> Value:
     """A block barrier that returns the number of threads in which `condition` holds."""
     return apply("sync_count", I32, condition)

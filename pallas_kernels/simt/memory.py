@@ -165,7 +165,8 @@ class Mailbox:
     """Writes to the shared memory of a cluster's blocks, in rounds. Every thread must make it and call `receive`.
 
     A block counts the bytes that reach it, so nothing waits for a memory fence. In each round every warp must send to
-    every block, which makes `receive` a barrier over the cluster too. `counters` is two 64-bit words.
+    every block, so none gets two rounds ahead. `receive` is a block barrier too, but reading a peer's memory still
+    takes a cluster barrier before and after. `counters` is two 64-bit words.
     """
 
     def __init__(self, counters: Shared) -> None:

@@ -208,9 +208,6 @@ class _Emitter:
             self._guarded("mbarrier.init.shared.b64 [$0], 1;", 0, [counter], self._first_thread())
         self._asm("fence.mbarrier_init.release.cluster;" + _CLUSTER_BARRIER, [], [])
 
-    def release(self) -> None:
-        self._asm("bar.warp.sync -1;" + _RELEASE, [], [])
-
     def send(self, address: Any, value: Any, counter: Any, peer: Any, where: Any) -> None:
         text = "st.async.shared::cluster.mbarrier::complete_tx::bytes.b64 [$0], $1, [$2];"
         self._guarded(text, 0, [self._locate(address, peer)[1], value, self._locate(counter, peer)[1]], where)

@@ -44,8 +44,8 @@ def _compile_ahead(chosen: list[Case]) -> None:
 
 def measure(suite: str, case: Case) -> dict[str, Any]:
     contest = case.build()
-    calls = int(np.clip(4e8 // (case.batch * case.vocab), 16, 512 if case.clock == "wall" or suite != "cliffs" else 64))
-    calls = calls if timing.on_gpu() else 4
+    calls = int(np.clip(4e8 // (case.batch * case.vocab), 16, 64 if suite == "cliffs" else 512))
+    calls = 4 if not timing.on_gpu() else 512 if case.clock == "wall" else calls
     times: dict[str, dict[str, Any]] = {}
     for name, call in {"jsampler": contest.ours, **contest.rivals}.items():
         with jax.enable_x64(contest.x64 and name == "jsampler"):

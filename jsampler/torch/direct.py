@@ -6,7 +6,7 @@ import math
 import operator
 import struct
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -24,11 +24,12 @@ from pallas_kernels.simt.kernel import Kernel
 from pallas_kernels.simt.memory import Operand
 
 _INTEGER = Operand((), np.dtype("i8"), by_value=True)
+_COPY = "copy of "
 
 
 class _Launch(NamedTuple):
     launch: Callable[[int, bytes], None]
-    pick: Callable[[Mapping[str, Any]], tuple[Any, ...]]
+    operands: tuple[str, ...]
     pack: Callable[..., bytes]
     outputs: Mapping[str, Operand]
 
@@ -65,8 +66,7 @@ def _compile(kernel: Kernel, device: torch.device) -> Callable[[int, bytes], Non
 def _load(kernel: Kernel, device: torch.device) -> _Launch:
     operands = {**kernel.inputs, **kernel.outputs}
     layout = "".join("f4x" if op.by_value and op.dtype.kind == "f" else "q" for op in operands.values())
-    pick = operator.itemgetter(*operands)
-    return _Launch(_compile(kernel, device), pick, struct.Struct(f"<{layout}").pack, kernel.outputs)
+    return _Launch(_compile(kernel, device), tuple(operands), struct.Struct(f"<{layout}").pack, kernel.outputs)
 
 
 def _launches(call: Call, operands: dict[str, Operand], device: torch.device) -> list[_Launch]:
@@ -77,23 +77,29 @@ def _launches(call: Call, operands: dict[str, Operand], device: torch.device) ->
         return _compiled[key]
 
 
+def _reader(keys: Sequence[Any]) -> Callable[[Any], Sequence[Any]]:
+    """`operator.itemgetter`, which is quick, but always giving a sequence."""
+    return operator.itemgetter(*keys) if len(keys) > 1 else lambda items: [items[key] for key in keys]
+
+
 class Direct:
     """A call with known shapes and strides. Numbers, strides and the batch size travel in the launch's arguments."""
 
     def __init__(self, call: Call, device: torch.device, values: Mapping[str, Any]) -> None:
-        self.device, self.batch, self.constants = device, call.batch, {"num_rows": call.rows}
-        self.numbers, self.in_place, self.copied = [], [], []
-        operands = {"num_rows": _INTEGER}
+        self.device, self.batch, self.copied = device, call.batch, []
+        operands, constants = {"num_rows": _INTEGER}, {"num_rows": call.rows}
+        numbers, tensors = {}, {}  # For each operand, its key among a call's values.
         for name, view in call.views:
             value = values[view.source]
             if not isinstance(value, Tensor):
                 operands[name] = Operand((), view.dtype, by_value=True)
-                self.numbers.append((name, view.source))
+                numbers[name] = view.source
                 continue
             tensor = as_operand(value, view, call.batch)
             if tensor.data_ptr() == value.data_ptr():
-                self.in_place.append((name, view.source))
+                tensors[name] = view.source
             else:
+                tensors[name] = _COPY + name
                 self.copied.append((name, view))
             shape = (bucket(len(tensor)), *tensor.shape[1:])
             strides = [stride if n > 1 else 0 for n, stride in zip(tensor.shape[:-1], tensor.stride(), strict=False)]
@@ -103,14 +109,18 @@ class Direct:
                 alignment = math.gcd(16, tensor.data_ptr(), *steps)
             operands[name] = Operand(shape, view.dtype, alignment, strided=bool(strides))
             for axis, stride in enumerate(strides):
-                operands[f"{name}_stride{axis}"], self.constants[f"{name}_stride{axis}"] = _INTEGER, stride
+                operands[f"{name}_stride{axis}"], constants[f"{name}_stride{axis}"] = _INTEGER, stride
 
-        self.launches = _launches(call, operands, device)
+        launches = _launches(call, operands, device)
         results = {name: (*call.batch, *spec.shape) for name, spec in call.results}
         self.outputs = []
-        for name, out in (item for launch in self.launches for item in launch.outputs.items()):
+        for name, out in (item for launch in launches for item in launch.outputs.items()):
             shape = results.get(name, (call.rows, *out.shape[1:]))
             self.outputs.append((name, (shape, torch.empty(shape, device="meta").stride(), torch_dtype(out.dtype))))
+        self.constants = tuple(constants.values())
+        self.read_numbers, self.read_tensors = _reader([*numbers.values()]), _reader([*tensors.values()])
+        order = [*constants, *numbers, *tensors, *dict(self.outputs)]
+        self.launches = [(x.launch, _reader([*map(order.index, x.operands)]), x.pack) for x in launches]
         # What `torch.compile` allocates with. It takes the current device, and half the time of `torch.empty`.
         self.allocate, self.index = getattr(guards, f"_empty_strided_{device.type}"), device.index
 
@@ -120,18 +130,15 @@ class Direct:
                 return self(values)
         if not hasattr(_thread, "bound"):
             _bind_context()
-        arguments, results, copies = self.constants.copy(), {}, []
-        for name, source in self.numbers:
-            arguments[name] = values[source]
-        for name, source in self.in_place:
-            arguments[name] = values[source].data_ptr()
-        for name, view in self.copied:
-            copies.append(as_operand(values[view.source], view, self.batch))  # Alive until the launch is queued.
-            arguments[name] = copies[-1].data_ptr()
-        for name, layout in self.outputs:
-            results[name] = out = self.allocate(*layout)
-            arguments[name] = out.data_ptr()
+        if self.copied:  # The copies live until the launch is queued.
+            values = {
+                **values,
+                **{_COPY + name: as_operand(values[v.source], v, self.batch) for name, v in self.copied},
+            }
+        results = {name: self.allocate(*layout) for name, layout in self.outputs}
+        addresses = map(Tensor.data_ptr, (*self.read_tensors(values), *results.values()))
+        arguments = (*self.constants, *self.read_numbers(values), *addresses)
         stream = torch._C._cuda_getCurrentRawStream(self.index)
-        for launch, pick, pack, _ in self.launches:
+        for launch, pick, pack in self.launches:
             launch(stream, pack(*pick(arguments)))
         return results

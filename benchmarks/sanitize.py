@@ -72,7 +72,7 @@ def _calls(vocab: int) -> Iterator[Job]:
 
 
 def _launch(plan: Callable[..., Any], inputs: dict[str, Any], implementation: str) -> Any:
-    """One shard's kernel alone. compute-sanitizer 13.0 itself crashes on the whole of a sharded call."""
+    """One shard's kernel, without the XLA operations that surround it in a sharded call."""
     kernels = plan(kernel.describe(inputs), Options(inputs["logits"].shape[-1]))
     return kernel.run(kernels, inputs, interpret=implementation == "interpret")
 

@@ -14,10 +14,9 @@ from pallas_kernels.layout import HEAD, RUN, SHARED_BYTES, Layout, ceil_div, cho
 from pallas_kernels.logits import ProcessedLogits, RawLogits
 from pallas_kernels.logprobs import write_logprobs
 from pallas_kernels.options import Options
-from pallas_kernels.queue import Queue
 from pallas_kernels.race import CallerNoise, KeyedNoise, Race
 from pallas_kernels.request import UNLIMITED, Rules, draw_key, exists, status_of
-from pallas_kernels.row import Row, scan, without_nan
+from pallas_kernels.row import Queue, Row, scan, without_nan
 from pallas_kernels.simt import language as sl
 from pallas_kernels.simt.kernel import Kernel, Thread
 from pallas_kernels.simt.language import BOOL, F32, I32, U32, U64, Value

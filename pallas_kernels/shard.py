@@ -10,10 +10,9 @@ from pallas_kernels.layout import RUN
 from pallas_kernels.logits import ProcessedLogits, RawLogits
 from pallas_kernels.logprobs import for_each_top
 from pallas_kernels.options import Options
-from pallas_kernels.queue import Queue
 from pallas_kernels.race import KeyedNoise, Race
 from pallas_kernels.request import draw_key, integer
-from pallas_kernels.row import UNIT, Row, scan, without_nan
+from pallas_kernels.row import UNIT, Queue, Row, scan, without_nan
 from pallas_kernels.sampling import Operands, row_kernel
 from pallas_kernels.simt import language as sl
 from pallas_kernels.simt.kernel import Kernel

@@ -162,3 +162,6 @@ class Team:
         through = self.warp_prefix(value)
         shares = self._exchange(sl.split(sl.shuffle(through, 31)), True, before=True)
         return _combine(Sum(value), shares)[0] + through - value
+
+    def any(self, condition: Value) -> Value:
+        return self.reduce(Max(condition.astype(U32)))[0] != 0

@@ -12,10 +12,9 @@ from pallas_kernels import order
 from pallas_kernels.layout import RUN, choose_layout
 from pallas_kernels.logits import end_at
 from pallas_kernels.options import Options
-from pallas_kernels.queue import Queue
 from pallas_kernels.race import KeyedNoise, Race
 from pallas_kernels.request import clamped, draw_key, exists, integer
-from pallas_kernels.row import LOG2_E, Row, scan
+from pallas_kernels.row import LOG2_E, Queue, Row, scan
 from pallas_kernels.simt import language as sl
 from pallas_kernels.simt.kernel import Kernel, Thread
 from pallas_kernels.simt.language import BOOL, F32, U64, Value, Var, tree

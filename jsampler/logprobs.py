@@ -8,17 +8,19 @@ from typing import Annotated, Any, TypeAlias
 import jax
 import jax.numpy as jnp
 
+from jsampler._backends.interface import Backend
 from jsampler._calls import sharding
-from jsampler._calls.execution import execute
+from jsampler._calls.execution import backend_for, execute
 from jsampler._calls.inputs import gather_with
+from jsampler._calls.kept_product import kept_product
 from jsampler._core import bits, host
 from jsampler._core import kept as kept_sets
-from jsampler._core.call import Shape
+from jsampler._core.call import Shape, Spec
 from jsampler._core.types import Array, AxisName, Bias, Floats, Implementation, Integers, LogprobsMode, Mask, Order
 from jsampler.history import History
 from jsampler.params import DEFAULT_PARAMS, SamplingParams
 from jsampler.results import KeptIds
-from jsampler.xla.kept_product import kept_product
+from jsampler.xla.kept_product import sum_type
 from pallas_kernels.spec.operands import Operands
 
 Scores: TypeAlias = Annotated[Any, "logprobs *B or *B n, or a tuple of them and the entropy *B"]
@@ -102,15 +104,25 @@ def token_logprobs(
     return scores if overflowed is None else _nan_in(overflowed, scores)
 
 
-@jax.jit
+def _product_backend(implementation: Implementation, hidden: Array, weight: Array, members: Array) -> Backend[Any]:
+    """The compiler can split XLA's gather and scatter over devices, but not the kernels."""
+    if any(map(sharding.is_split, (hidden, weight, members))):
+        if implementation in ("pallas", "interpret"):
+            raise ValueError(f"implementation={implementation!r} cannot run: the kernels need shard_map on a mesh")
+        implementation = implementation or "xla"
+    logits, traced = Spec(members.shape, sum_type(hidden, weight)), host.is_traced((hidden, weight, members))
+    return backend_for(logits, implementation if members.size else "xla", hidden if traced else weight, traced)
+
+
+@functools.partial(jax.jit, static_argnums=0)
 @host.standard_promotion()
 def _kept_logits(
-    hidden: jax.Array, weight: jax.Array, tokens: jax.Array, members: jax.Array
+    backend: Backend[Any], hidden: jax.Array, weight: jax.Array, tokens: jax.Array, members: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """The logits of the members, and each token's place among them."""
     tokens = bits.valid_ids(tokens, len(weight))[..., None]
     is_at = (tokens == (members if tokens.ndim == members.ndim else members[..., None, :])) & (tokens >= 0)
-    return kept_product(hidden, weight, members), jnp.where(is_at.any(-1), is_at.argmax(-1), -1)
+    return kept_product(backend, hidden, weight, members), jnp.where(is_at.any(-1), is_at.argmax(-1), -1)
 
 
 def kept_logprobs(
@@ -121,10 +133,11 @@ def kept_logprobs(
     params: SamplingParams = DEFAULT_PARAMS,
     *,
     return_entropy: bool = False,
+    implementation: Implementation = None,
 ) -> Scores:
     """`token_logprobs(hidden @ weight.T, tokens, params, kept=kept)`, reading only the kept rows of `weight`.
 
-    Its sums are in float32, and it is differentiable in reverse mode.
+    Its sums are in float32, and it is differentiable in reverse mode. `implementation` is that of the product.
 
     >>> import jax.numpy as jnp
     >>> kept = KeptIds(ids=jnp.array([3, 1, -1]), count=jnp.array(2))
@@ -139,5 +152,6 @@ def kept_logprobs(
     tokens = host.integers("tokens", tokens)
     kept_sets.check_layer(hidden.shape, weight.shape, tokens.shape)
     members, overflowed = _members(*_ids_and_count(kept, hidden.shape[:-1]), len(weight))
-    logits, places = _kept_logits(hidden, weight, tokens, members)
+    backend = _product_backend(implementation, hidden, weight, members)
+    logits, places = _kept_logits(backend, hidden, weight, tokens, members)
     return _nan_in(overflowed, token_logprobs(logits, places, params, kept=members >= 0, return_entropy=return_entropy))

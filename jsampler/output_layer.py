@@ -9,16 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jsampler._backends.devices import device_of
 from jsampler._backends.interface import Backend
 from jsampler._calls import screening as products
 from jsampler._calls import sharding
-from jsampler._calls.execution import execute
+from jsampler._calls.execution import backend_for, execute
 from jsampler._calls.inputs import gather_with
-from jsampler._core import checking, host, limits, quantising, screening
+from jsampler._core import host, limits, quantising, screening
 from jsampler._core.call import Spec
 from jsampler._core.types import Array, Floats, Key
-from jsampler.implementation import Choice, resolve
+from jsampler.implementation import Choice
 from jsampler.params import DEFAULT_PARAMS, SamplingParams
 from jsampler.results import SampleResult
 from jsampler.sampling import sample
@@ -32,10 +31,6 @@ class OutputLayer(NamedTuple):
     weight: Annotated[jax.Array, "V H"]
     bias: Annotated[jax.Array, "V"] | None
     quantised: Quantised[jax.Array]
-
-
-def _is_split(x: Array) -> bool:
-    return sharding.locate("sample", Operands(logits=x), None, None).mesh is not None
 
 
 def prepare_output_layer(
@@ -73,13 +68,12 @@ def _states(hidden: Floats, layer: OutputLayer, params: SamplingParams) -> Array
 
 
 def _backend(hidden: Array, layer: OutputLayer, options: dict[str, Any]) -> Backend[Any]:
-    call = checking.check("sample", Operands(logits=Spec((*hidden.shape[:-1], len(layer.weight)), np.dtype("f4"))))
-    traced = host.is_traced((hidden, layer))
-    return resolve(options.get("implementation"), call, device_of(hidden if traced else layer.weight), traced)
+    logits, traced = Spec((*hidden.shape[:-1], len(layer.weight)), np.dtype("f4")), host.is_traced((hidden, layer))
+    return backend_for(logits, options.get("implementation"), hidden if traced else layer.weight, traced)
 
 
 def _obstacle(hidden: Array, layer: OutputLayer, options: dict[str, Any]) -> str | None:
-    is_split = _is_split(hidden) or _is_split(layer.weight)
+    is_split = sharding.is_split(hidden) or sharding.is_split(layer.weight)
     return screening.obstacle(options) or ("the screen runs on one device" if is_split else None)
 
 

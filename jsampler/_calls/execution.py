@@ -45,6 +45,11 @@ def _execute(
     return sharding.distribute(run, call, operands, placement)
 
 
+def backend_for(logits: Spec, implementation: Implementation, main: Array, traced: bool) -> Backend[jax.Array]:
+    """What would sample logits that are yet to be computed from `main`."""
+    return resolve(implementation, checking.check("sample", Operands(logits=logits)), device_of(main), traced)
+
+
 def execute(
     function: str,
     inputs: Operands[Array],

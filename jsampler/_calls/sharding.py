@@ -98,6 +98,11 @@ def locate(function: str, inputs: Operands[Any], batch_axis_name: Any, vocab_axi
     return _from_spec(mesh, [vocab or spec[0]] if logits.ndim == 1 else spec, logits.shape, batch_rank)
 
 
+def is_split(x: Any) -> bool:
+    """Whether `x` may lie on several devices, as seen from here."""
+    return locate("sample", Operands(logits=x), None, None).mesh is not None
+
+
 def with_row_keys(operands: Operands[jax.Array], batch: Shape, first_row: Any = 0) -> Operands[jax.Array]:
     """Replaces the batch's one key by the keys that the rows derive from it."""
     if (key := operands.key) is None:

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import torch
 from torch import Tensor
 
-from jsampler.torch.tensors import torch_dtype
+from jsampler.torch.tensors import numpy_dtype, torch_dtype
 
 _ALIGNMENT = {"cpu": 64, "cuda": 256}  # What XLA needs of a buffer.
 
@@ -87,7 +87,7 @@ def lendable(tensor: Tensor) -> Tensor:
 def to_jax(tensor: Tensor, ordered: bool = True) -> jax.Array:
     """Lends a `lendable` tensor. If `ordered`, whatever reads it first waits for all that the current stream has."""
     if tensor.numel() == 0:
-        return jnp.zeros(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
+        return jnp.zeros(tuple(tensor.shape), numpy_dtype(tensor.dtype))
     _lent[id(tensor)] = tensor
     return jax.dlpack.from_dlpack(tensor if ordered else _Unordered(tensor))
 

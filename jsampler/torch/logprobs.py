@@ -14,7 +14,8 @@ from jsampler.results import KeptIds
 from jsampler.torch.calling import run
 from jsampler.torch.history import History
 from jsampler.torch.inputs import gather_with, integers_on, torch_params
-from jsampler.torch.kept_product import kept_product
+from jsampler.torch.kept_product import kept_product, sum_type
+from jsampler.torch.launching import has_kernels
 from jsampler.torch.params import DEFAULT_PARAMS, Params
 from jsampler.torch.types import Bias, Mask
 from jsampler.torch.wrappers import plain
@@ -82,6 +83,7 @@ def kept_logprobs(
     params: Params = DEFAULT_PARAMS,
     *,
     return_entropy: bool = False,
+    implementation: Implementation = None,
 ) -> Scores:
     """See `jsampler.kept_logprobs`. Gradients flow to `hidden` and `weight`."""
     kept_sets.require_listed(kept)
@@ -95,10 +97,18 @@ def kept_logprobs(
     tokens = integers_on(hidden.device, "tokens", tokens)[..., None]
     kept_sets.check_layer(tuple(hidden.shape), tuple(weight.shape), tuple(tokens.shape[:-1]))
     members, overflowed = _members(kept, hidden, len(weight))
-    logits = kept_product(hidden.reshape(-1, hidden.shape[-1]), weight, members.reshape(-1, members.shape[-1]))
+    kernels = (
+        members.numel() > 0 and sum_type(hidden, weight) == torch.float32 and has_kernels(hidden.device, implementation)
+    )
+    logits = kept_product(hidden.reshape(-1, hidden.shape[-1]), weight, members.reshape(-1, members.shape[-1]), kernels)
     is_at = (tokens == (members if tokens.ndim == members.ndim else members[..., None, :])) & (tokens >= 0)
     places = torch.where(is_at.any(-1), is_at.byte().argmax(-1), -1)
     scores = token_logprobs(
-        logits.view(members.shape), places, params, kept=members >= 0, return_entropy=return_entropy
+        logits.view(members.shape),
+        places,
+        params,
+        kept=members >= 0,
+        return_entropy=return_entropy,
+        implementation=implementation,
     )
     return _nan_in(overflowed, scores)

@@ -10,11 +10,11 @@ from torch import Tensor
 from jsampler._core import limits, quantising, screening
 from jsampler.implementation import Choice
 from jsampler.results import SampleResult
-from jsampler.torch import direct
 from jsampler.torch import screening as products
 from jsampler.torch.calling import run
 from jsampler.torch.functions import sample
 from jsampler.torch.inputs import gather_with, torch_params
+from jsampler.torch.launching import has_kernels
 from jsampler.torch.params import DEFAULT_PARAMS, Params
 from jsampler.torch.types import Seed
 from jsampler.torch.wrappers import plain
@@ -63,17 +63,12 @@ def _states(hidden: Tensor, layer: OutputLayer) -> Tensor:
     return hidden.reshape(-1, hidden.shape[-1])
 
 
-@torch.compiler.assume_constant_result
-def _has_kernels(device: torch.device, implementation: str | None) -> bool:
-    return implementation in (None, "pallas") and direct.card_of(device) is not None
-
-
 def choose_screen(
     hidden: Annotated[Tensor, "*B H"], layer: OutputLayer, params: Params = DEFAULT_PARAMS, **options: Any
 ) -> Choice:
     """See `jsampler.choose_screen`."""
     states, reason = _states(hidden, layer), screening.obstacle(options)
-    if reason is None and not _has_kernels(states.device, options.get("implementation")):
+    if reason is None and not has_kernels(states.device, options.get("implementation")):
         reason = "the screen pays only in the GPU kernels"
     reason = reason or screening.drawback(len(states), layer.weight, torch_params(params), options)
     return Choice("product", reason) if reason else Choice("screen", "every row needs few of its logits")
@@ -86,7 +81,7 @@ def screen_candidates(
     states, params = _states(hidden, layer), torch_params(params)
     if reason := screening.obstacle(options):
         raise ValueError(f"the screen cannot run: {reason}")
-    kernels = len(states) > 0 and _has_kernels(states.device, options.get("implementation"))
+    kernels = len(states) > 0 and has_kernels(states.device, options.get("implementation"))
     edges = products.bounds(states, layer.weight, layer.bias, [*layer.quantised], layer.stamp, kernels)
     lower, upper = (x.view(*hidden.shape[:-1], len(layer.weight)) for x in edges)
     inputs = gather_with(
@@ -111,7 +106,7 @@ def sample_from_hidden(
         screen = choose_screen(hidden, layer, params, **options).implementation == "screen"
     if limits.static_flag("screen", screen):
         options["mask"] = screen_candidates(seed, hidden, layer, params, **options)
-    if screen and len(states) and _has_kernels(states.device, options.get("implementation")):
+    if screen and len(states) and has_kernels(states.device, options.get("implementation")):
         logits = products.rescore(states, layer.weight, layer.bias, options["mask"].view(len(states), -1))
     else:
         logits = products.product(states, layer.weight, layer.bias)

@@ -22,6 +22,10 @@ def torch_dtype(dtype: np.dtype) -> torch.dtype:
     return getattr(torch, dtype.name)
 
 
+def numpy_dtype(dtype: torch.dtype) -> np.dtype:
+    return jnp.dtype(str(dtype).removeprefix("torch."))
+
+
 def argument(name: str, inputs: Operands[Any]) -> str:
     """The name by which the caller knows one of `inputs`."""
     return "seed" if name == "key" else checking.argument(Operands.TABLE[name], inputs)
@@ -31,7 +35,7 @@ def _spec(name: str, value: Any) -> Spec:
     if not isinstance(value, Tensor):
         return Spec((), np.dtype("f4" if isinstance(value, float) else "i8" if name in _WIDE else "i4"))
     try:
-        return Spec(tuple(value.shape), jnp.dtype(str(value.dtype).removeprefix("torch.")))
+        return Spec(tuple(value.shape), numpy_dtype(value.dtype))
     except TypeError:
         raise TypeError(f"{name} cannot be {value.dtype}") from None
 

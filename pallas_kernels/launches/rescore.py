@@ -7,25 +7,15 @@ import operator
 from collections.abc import Mapping
 
 from pallas_kernels.block.layout import ceil_div
+from pallas_kernels.load.dot import dot
 from pallas_kernels.simt import language as sl
 from pallas_kernels.simt.kernel import Kernel, Thread
-from pallas_kernels.simt.language import F32, U32, Value, Var
-from pallas_kernels.simt.memory import ArraySpec, Pointer
+from pallas_kernels.simt.language import F32, U32, Var
+from pallas_kernels.simt.memory import ArraySpec
 
 _WARPS = 8  # In a block.
 _MOST_TEAMS = 16  # Of 32 warps, for each row.
-_WORDS_IN_FLIGHT, _RUN, _RUNS_IN_FLIGHT = 10, 8, 4
-
-
-def _dot(weights: Pointer, state: Pointer, depth: int, lane: Value) -> Value:
-    runs, total = min(_RUNS_IN_FLIGHT, ceil_div(depth, 32 * _RUN)), Var(0, F32)
-    for first in sl.loop(0, depth, 32 * _RUN * runs):
-        starts = [first + (lane + 32 * i) * _RUN for i in range(runs)]
-        left, right = (
-            [x for start in starts for x in row.load_run(start, _RUN, stop=depth)] for row in (weights, state)
-        )
-        total.set(total + sl.total(list(map(operator.mul, left, right))))
-    return sl.across_warp(operator.add, total.get())
+_WORDS_IN_FLIGHT = 10
 
 
 def _rescore(thread: Thread, teams: int) -> None:
@@ -43,13 +33,13 @@ def _rescore(thread: Thread, teams: int) -> None:
             token = (first + owner + sl.trailing_zeros(sl.shuffle(mine.get(), owner)) * stride) * 32 + bit
             mine.set(sl.where(lane == owner, mine & (mine - 1), mine))
             bias = arrays["bias"].at().load(token) if "bias" in arrays else 0
-            logit = _dot(arrays["weight"].at(token), arrays["hidden"].at(row), depth, lane)
+            logit = dot(arrays["weight"].at(token), arrays["hidden"].at(row), depth, lane)
             arrays["logits"].at(row).store(token, logit + bias, where=lane == 0)
 
 
-def rescore_kernel(arrays: Mapping[str, ArraySpec]) -> Kernel:
+def rescore_kernels(arrays: Mapping[str, ArraySpec]) -> list[Kernel]:
     """From `hidden`, `weight`, any `bias`, and the bits `candidates`, of which none may lie past V, to `logits`."""
     (rows, words), vocab = arrays["candidates"].shape, arrays["weight"].shape[0]
     teams, logits = min(_MOST_TEAMS, ceil_div(words, 32)), ArraySpec((rows, vocab), F32, scratch=True)
     body, tasks = functools.partial(_rescore, teams=teams), rows * teams * 32 // _WARPS
-    return Kernel("rescore", body, dict(arrays), {"logits": logits}, {}, tasks, cluster=1, threads=32 * _WARPS)
+    return [Kernel("rescore", body, dict(arrays), {"logits": logits}, {}, tasks, cluster=1, threads=32 * _WARPS)]

@@ -96,3 +96,6 @@ class Kernel:
                     offset += allocation.size
         index, rank, task = (Value(raw, I32) for raw in machine.identity())
         return Thread(index, rank, task, arrays, shared)
+
+
+Planner = Callable[[Mapping[str, ArraySpec]], list[Kernel]]  # From plain arrays, by name, to launches on them.

@@ -88,9 +88,12 @@ def test_a_huge_power_overflows_to_no_nan(implementation):
 
 
 @pytest.mark.thorough
+@pytest.mark.parametrize("implementation", ["xla", "interpret"])
 def test_a_split_vocabulary_changes_nothing(implementation):
     batch = mixed_batch(2, 8, 1024, extras=EVERYTHING)
-    split = jax.device_put(batch.logits, NamedSharding(jax.make_mesh((4,), ("v",)), P(None, "v")))
+    split = jax.device_put(
+        batch.logits, NamedSharding(jax.make_mesh((4,), ("v",), devices=jax.devices("cpu")), P(None, "v"))
+    )
     options = dict(implementation=implementation, **batch.options, **KEPT)
     assert_same(*(jsampler.sample(batch.keys, x, batch.params, **options) for x in (split, batch.logits)))
 

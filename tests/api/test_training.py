@@ -128,25 +128,51 @@ def test_ids_as_they_are_stored(kept):
     close(ours, [[-np.log(2)] * 2 + [-np.inf]])
 
 
-def from_hidden(case, hidden, weight):
-    return jsampler.kept_logprobs(hidden, weight, case.tokens, case.kept, case.params, return_entropy=True)
+def from_hidden(case, hidden, weight, **options):
+    return jsampler.kept_logprobs(hidden, weight, case.tokens, case.kept, case.params, return_entropy=True, **options)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 2e-5), *thorough((jnp.bfloat16, 2**-8))])
-def test_kept_logprobs_equal_the_dense_product(monkeypatch, dtype, tolerance):
+def test_kept_logprobs_equal_the_dense_product(monkeypatch, implementation, dtype, tolerance):
     case = rollout(dtype)
     monkeypatch.setattr(kept_product, "_MOST_GATHERED", 5 * case.hidden.size)
     weights = cotangents(case.tokens, case.tokens.shape)
-    ours = scores_and_gradients(functools.partial(from_hidden, case), case.hidden, case.weight, weights=weights)
+    score = functools.partial(from_hidden, case, implementation=implementation)
+    ours = scores_and_gradients(score, case.hidden, case.weight, weights=weights)
     for actual, expected in zip(ours, case.expected(*weights), strict=True):
         np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=2e-5)
 
 
-def test_a_popular_token_loses_none_of_its_gradient():
+def test_a_popular_token_loses_none_of_its_gradient(compiled):
     hidden, weight = np.ones((4096, 2), jnp.bfloat16), np.zeros((3, 2), jnp.bfloat16)
     kept = KeptIds(np.tile([0, 1], (4096, 1)), np.full(4096, 2))
-    gradient = jax.grad(lambda w: jsampler.kept_logprobs(hidden, w, np.zeros(4096, int), kept).sum())(weight)
+    score = functools.partial(jsampler.kept_logprobs, tokens=np.zeros(4096, int), kept=kept, implementation=compiled)
+    gradient = jax.grad(lambda w: score(hidden, w).sum())(weight)
     assert gradient.tolist() == [[2048] * 2, [-2048] * 2, [0] * 2]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("depth", "types"), [(1033, ("bfloat16", "float16")), (2304, ("float32", "bfloat16"))])
+def test_the_kernels_give_what_xla_does_at_any_depth_and_under_transforms(kernels, depth, types):
+    """Each set has more members than a warp has lanes, and so has each token's list of states."""
+    rng = np.random.default_rng(0)
+    hidden, weight = (rng.normal(size=(2, 20, depth)) / depth**0.5).astype(types[0]), rng.normal(size=(45, depth))
+    kept = KeptIds(rng.random((2, 20, 44)).argsort(-1)[..., :41], rng.integers(38, 43, (2, 20)))
+
+    def run(implementation):
+        def loss(hidden, weight, kept):
+            return jnp.nansum(
+                jsampler.kept_logprobs(hidden, weight, kept.ids[:, 0], kept, implementation=implementation)
+            )
+
+        first = jax.vmap(jax.value_and_grad(loss, (0, 1)), (0, None, 0))(hidden, weight.astype(types[1]), kept)
+        second = jax.grad(
+            lambda h: jax.grad(loss)(h, weight.astype(types[1]), jax.tree.map(lambda x: x[0], kept)).sum()
+        )
+        return [np.asarray(x, "f4") for x in jax.tree.leaves((first, second(hidden[0])))]
+
+    for ours, expected in zip(run(kernels), run("xla"), strict=True):
+        np.testing.assert_allclose(ours, expected, rtol=2**-7, atol=1e-4 * abs(expected).max())
 
 
 @pytest.mark.thorough

@@ -91,6 +91,15 @@ def _from_hidden(rows, depth):
     return function, (KEY, Shape((rows, depth), jnp.bfloat16), layer), {}
 
 
+def _kept_gradients():
+    def gradients(implementation, hidden, weight, kept):
+        score = functools.partial(jsampler.kept_logprobs, tokens=kept.count, kept=kept, implementation=implementation)
+        return jax.grad(lambda *layer: score(*layer).sum(), (0, 1))(hidden, weight)
+
+    layer = {"hidden": Shape((256, 4096), jnp.bfloat16), "weight": Shape((WIDE, 4096), jnp.bfloat16)}
+    return gradients, (), {**layer, "kept": jsampler.KeptIds(Shape((256, 64), "i4"), Shape((256,), "i4"))}
+
+
 def _more_samplers(rows, penalised):
     params = jsampler.SamplingParams(
         top_p=0.9, top_n_sigma=1.0, soft_cap=30.0, compound_penalty=1.1 if penalised else None
@@ -118,6 +127,7 @@ CALLS = {
     "logprobs": lambda: _scoring(jnp.bfloat16, False),
     "gradient": lambda: _scoring(jnp.bfloat16, True),
     "float16 gradient": lambda: _scoring(jnp.float16, True),
+    "kept gradients": _kept_gradients,
     "output layer": lambda: _from_hidden(32, 8192),
     "cap and sigma": lambda: _more_samplers(256, False),
     "compound penalty": lambda: _more_samplers(32, True),

@@ -11,7 +11,7 @@ import types
 
 import numpy as np
 
-from jsampler.torch import appending, direct, dispatch, routes, screening
+from jsampler.torch import appending, direct, dispatch, launching, routes
 from pallas_kernels.block.card import CARDS, named_card
 from pallas_kernels.simt import driver
 from pallas_kernels.simt.interpreter import run_in_place
@@ -22,7 +22,9 @@ def _length(name, spec, arguments, rows):
     """Of an array's first axis, as the caller has it."""
     if "length" in arguments:  # The kernel that appends.
         return arguments["rows"] if spec.in_place else rows * (arguments["length"] if name == "tokens" else 1)
-    if name in ("weight", "weights", "rows", "columns") or (name == "bias" and len(spec.shape) == 1):
+    if name in ("weight", "weights", "rows", "columns", "table", "sources", "amounts") or (
+        name == "bias" and len(spec.shape) == 1
+    ):
         return spec.shape[0]
     picked_by = Operands.TABLE[name].picked_by if name in Operands.TABLE else ""
     if picked_by not in arguments:
@@ -67,7 +69,7 @@ def install(monkeypatch):
     monkeypatch.setattr(direct, "load", _launcher)
     monkeypatch.setattr(direct, "card_of", lambda _: CARDS["h100"])
     monkeypatch.setattr(appending, "_loaded", {})
-    screening._loaded.cache_clear()
+    launching._loaded.cache_clear()
     monkeypatch.setattr(direct, "_bind_context", lambda _: None)
     # The direct route alone sees these. PyTorch's own code asks for the current GPU too, if there is one.
     no_gpu = types.SimpleNamespace(_cuda_getDevice=lambda: None, _cuda_getCurrentRawStream=lambda _: 0)

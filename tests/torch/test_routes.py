@@ -167,7 +167,7 @@ def test_token_logprobs_is_differentiable(device):
     weights = torch.tensor([1.0, -2.0, 3.0], device=device)
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(*(torch.autograd.grad(x @ weights, logits)[0] for x in (ours, theirs)))
-    assert jt.token_logprobs(logits, drawn.tokens[:, None][:, :0]).shape == (3, 0)
+    assert jt.token_logprobs(logits, drawn.tokens[:, None][:, :0], implementation="xla").shape == (3, 0)
 
 
 @pytest.mark.thorough

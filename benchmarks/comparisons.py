@@ -78,21 +78,23 @@ def rotating_logits(kind: str, batch: int, vocab: int, dtype: Any, real_logits: 
     return cases.rotation(cases.host_rows(kind, vocab, real_logits), batch, dtype, most=512 if vocab > 2048 else 32)
 
 
-def _from_torch(logits: list[jax.Array], params: Any, noise_dtype: Any) -> Call:
+def _from_torch(logits: list[jax.Array], params: Any, **options: Any) -> Call:
     import torch
 
     import jsampler.torch as jt
 
     tensors = peers.tensors(logits)
     seeds = torch.arange(len(tensors[0]), device=tensors[0].device)
-    draw = functools.partial(jt.sample, seeds, params=peers.tensors(params), noise_dtype=noise_dtype)
-    return rotating(lambda x, at: draw(x, position=at), tensors, [*range(len(positions()))])
+    params = peers.tensors(params)
+    return rotating(
+        lambda x, at: jt.sample(seeds, x, params, position=at, **options), tensors, [*range(len(positions()))]
+    )
 
 
 def sampling(
     batch: int, vocab: int, dtype: Any, filters: tuple[Filter, ...], kind: str = "zipf", *, fp64: bool = False,
     rivals: Callable[..., dict[str, Call]] | None = None, real_logits: str | None = None, direct: bool = False,
-    implementation: str | None = None,
+    implementation: str | None = None, truncate: bool = True,
 ) -> Comparison:  # fmt: skip
     """A `direct` comparison calls from PyTorch, and so times NVRTC's build."""
     logits = rotating_logits(kind, batch, vocab, dtype, real_logits)
@@ -100,10 +102,18 @@ def sampling(
     noise_dtype = "float64" if fp64 else "float32"
     with jax.enable_x64(fp64):
         comparison = _checked(
-            "sample", [(keys, x, params) for x in logits], None, implementation, noise_dtype=noise_dtype
+            "sample",
+            [(keys, x, params) for x in logits],
+            None,
+            implementation,
+            noise_dtype=noise_dtype,
+            truncate=truncate,
         )
         if direct:
-            expected, comparison.ours = comparison.ours(0).tokens, _from_torch(logits, params, noise_dtype)
+            expected, comparison.ours = (
+                comparison.ours(0).tokens,
+                _from_torch(logits, params, noise_dtype=noise_dtype, truncate=truncate),
+            )
             require_equal(comparison.ours(0).tokens.cpu(), expected)
     comparison.rivals, comparison.x64 = rivals(logits, params) if rivals else peers.samplers(logits, params, fp64), fp64
     return comparison

@@ -43,7 +43,7 @@ def _compile_ahead(chosen: list[Case]) -> None:
         build: Any = case.build
         if build.func is not comparisons.sampling:
             return build
-        return case.card, *build.args[:3], *map(build.keywords.get, ("fp64", "direct", "implementation"))
+        return case.card, *build.args[:3], *map(build.keywords.get, ("fp64", "direct", "implementation", "truncate"))
 
     def build_alone(case: Case) -> None:
         build: Any = case.build

@@ -27,15 +27,18 @@ class Case(NamedTuple):
     card: str | None = None  # Plans for this card in place of the real one.
 
 
-def _sampling(name: str, batch: int, vocab: int, dtype: Any, goal: float, *filters: Filter, **options: Any) -> Case:
+def _sampling(
+    name: str, batch: int, vocab: int, dtype: Any, goal: float | None, *filters: Filter, **options: Any
+) -> Case:
     return Case(name, batch, vocab, dtype, goal, partial(comparisons.sampling, batch, vocab, dtype, filters, **options))
 
 
 def headline(_: str | None) -> Iterator[Case]:
     for dtype, batch in itertools.product(_DTYPES, (1, 32, 256)):
-        alone = {1: 1.1, 32: 1.8, 256: 1.05 if dtype == jnp.float32 else 3}[batch]
-        for only, goal in ((Filter(50), 3), (_K_AND_P, 3), (Filter(p=0.9), 2.5), (Filter(), alone)):
+        for only, goal in ((Filter(50), 3), (_K_AND_P, 3), (Filter(p=0.9), 2.5), (Filter(), None)):
             yield _sampling(str(only), batch, WIDE, dtype, goal, only)
+        alone = {1: 1.1, 32: 1.8, 256: 1.1 if dtype == jnp.float32 else 3}[batch]
+        yield _sampling("temperature, truncate=False", batch, WIDE, dtype, alone, Filter(), truncate=False)
         yield _sampling("temperature, fp64", batch, WIDE, dtype, 1, Filter(), fp64=True)
         yield _sampling(
             "fp64 against fp32", batch, WIDE, dtype, 0.8, Filter(), fp64=True, rivals=comparisons.own_float32
@@ -81,7 +84,7 @@ def speech(_: str | None) -> Iterator[Case]:
 
 
 def speculative(_: str | None) -> Iterator[Case]:
-    jobs = ((Filter(), "token", 1.5), (_K_AND_P, "token", 3), (Filter(), "block", None))
+    jobs = ((Filter(), "token", 1.8), (_K_AND_P, "token", 3), (Filter(), "block", 1.5))
     for batch, (only, method, goal) in itertools.product((1, 32), jobs):
         build = partial(comparisons.verification, batch, WIDE, only, method)
         yield Case(f"verify 4 drafts, {method}, {only}", batch, WIDE, jnp.float32, goal, build)
@@ -124,7 +127,12 @@ def cliffs(real_logits: str | None) -> Iterator[Case]:
     rows += [("zipf", vocab, (1, 32, 256)) for vocab in cases.OTHER_VOCABS]
     for dtype, (kind, vocab, batches) in itertools.product(_DTYPES, rows):
         for batch, only in itertools.product(batches, FILTERS):
-            yield _sampling(f"{kind}, {only}", batch, vocab, dtype, 1, only, kind=kind, real_logits=real_logits)
+            options = {
+                "kind": kind,
+                "real_logits": real_logits,
+                "truncate": only != Filter(),
+            }  # The peers are told too.
+            yield _sampling(f"{kind}, {only}", batch, vocab, dtype, 1, only, **options)
     for dtype, batch in itertools.product(_DTYPES, (32, 256, 2560)):
         yield _sampling("mixed, mixed", batch, WIDE, dtype, 1, *FILTERS, kind="mixed", real_logits=real_logits)
 

@@ -2,8 +2,8 @@
 
 1. If the drafter's logits stand for Q, each of their rows is weighed.
 2. Each row that may matter is verified, and leaves a verdict.
-3. For the "block" method, each prefix's residual is summed.
-4. Each request turns its verdicts into tokens. With "block", that takes its coins and its recovery.
+3. For the "block" method, the residual of each prefix that may be the last is summed and raced.
+4. Each request turns its verdicts into tokens.
 5. If logprobs or kept sets are wanted, the rows that emitted a token are read again.
 """
 
@@ -19,14 +19,14 @@ from pallas_kernels.block.team import Team
 from pallas_kernels.launches.draft_softmax import plan_draft_softmax
 from pallas_kernels.launches.row_task import RowTask, extra_outputs, launch_on_rows
 from pallas_kernels.launches.verify import CHANCE, VERDICT_WORDS, scan_alone, verify, verify_sequential
-from pallas_kernels.launches.verify_block import Block, sum_residual
+from pallas_kernels.launches.verify_block import Block, race_residual
 from pallas_kernels.load.adjustments import Adjustments
 from pallas_kernels.load.drafts import draft_token, is_stop, num_drafts
 from pallas_kernels.load.logits import RawLogits
 from pallas_kernels.load.request import unless_padding
 from pallas_kernels.select.truncation import Truncation
 from pallas_kernels.simt import language as sl
-from pallas_kernels.simt.language import F32, I32, U32, Value, Var
+from pallas_kernels.simt.language import F32, I32, U32, Value
 from pallas_kernels.simt.memory import ArraySpec
 from pallas_kernels.spec.operands import Results
 from pallas_kernels.spec.options import Options, Status
@@ -45,17 +45,12 @@ def _decide(team: Team, request: Value, _: Value, options: Options) -> None:
     status = sl.where(asked != drafts.astype(asked.dtype), int(Status.BAD_PARAMS), 0, I32)
 
     # Only the rows up to `deciding` have a say in the output, and so in the status.
-    if options.method == "block":
-        block = Block(team, request, options)
-        accepted = block.accepted()
-        last = Var(sl.shuffle(ending.view(I32), accepted))
+    if options.method == "block" and rows > 1:
+        accepted, last = Block(team, request, options).outcome(ending.view(I32))
         deciding = sl.maximum(accepted, drafts - 1)
-        if rows > 1:
-            with sl.when(accepted < drafts):
-                block.recover(accepted, last)
     else:
         accepted = deciding = sl.trailing_zeros(sl.ballot((passed == 0) | (lane >= drafts)))
-        last = Var(sl.shuffle(ending.view(I32), accepted))
+        last = sl.shuffle(ending.view(I32), accepted)
 
     token = sl.where(lane < accepted, draft, sl.where(lane == accepted, last, -1))
     if operands.stop_ids:
@@ -63,7 +58,7 @@ def _decide(team: Team, request: Value, _: Value, options: Options) -> None:
         accepted, deciding = sl.minimum(accepted, first_stop), sl.minimum(deciding, first_stop)
         token = sl.where(lane <= first_stop, token, -1)
     status = status | sl.warp_reduce("or", sl.where(lane <= deciding, flags, 0)).view(I32)
-    results.tokens.at(request).store(lane, token, where=(team.rank == 0) & (team.thread < rows))
+    results.tokens.at(request).store(lane, token, where=team.thread < rows)
     results.num_tokens.at(request).store(0, accepted + 1, where=team.leader)
     results.status.at(request).store(0, unless_padding(operands, request, status), where=team.leader)
 
@@ -85,21 +80,26 @@ def _score(team: Team, request: Value, draft_index: Value, options: Options) -> 
                     array.at(request, draft_index).store(i, sl.constant(entry.neutral, array.spec.dtype))
 
 
-def _plan_decision(plan: Plan) -> None:
-    (requests, rows, width), options = plan.operands.shape, plan.options
-    layout = choose_layout(plan.card, requests, width, options.vocab, heavy=True)
-    if options.method != "block":
-        layout = Layout(1, 1, 1, 128)  # It only reads verdicts.
-    outputs = Results(
-        tokens=ArraySpec((requests, rows), options.index_dtype),
-        num_tokens=ArraySpec((requests,), options.index_dtype),
-        status=ArraySpec((requests,), I32),
-    )
+def _plan_residuals(plan: Plan) -> None:
+    """About one of a request's teams has work to do."""
+    requests, rows, width = plan.operands.shape
+    layout = choose_layout(plan.card, requests, width, plan.options.vocab, heavy=True)
 
     def memory(layout: Layout) -> Memory:
         return layout.row_memory(selects=False) | Adjustments.memory(layout, plan.operands)
 
-    plan.launch("decide", _decide, outputs, layout, memory, heavy=True)
+    outputs = Results(residuals=ArraySpec((requests, rows - 1, 2), F32))
+    plan.launch("race_residual", race_residual, outputs, layout, memory, teams=rows - 1, heavy=True)
+
+
+def _plan_decision(plan: Plan) -> None:
+    (requests, rows, _), index_dtype = plan.operands.shape, plan.options.index_dtype
+    outputs = Results(
+        tokens=ArraySpec((requests, rows), index_dtype),
+        num_tokens=ArraySpec((requests,), index_dtype),
+        status=ArraySpec((requests,), I32),
+    )
+    plan.launch("decide", _decide, outputs, Layout(1, 1, 1, 128), lambda _: {})
 
 
 def _sequence_pays(shape: tuple[int, ...], card: Card) -> bool:
@@ -121,8 +121,8 @@ def plan_rejection(plan: Plan) -> None:
         launch_on_rows(plain, "verify_sequential", verify_sequential, verdicts, is_sequential=True)
     else:
         launch_on_rows(plain, "verify", verify, verdicts, scan_alone=scan_alone)
-    if by_block:
-        launch_on_rows(plain, "sum_residual", sum_residual, Results(residual_masses=ArraySpec(shape[:2], F32)))
+    if by_block and shape[1] > 1:
+        _plan_residuals(plain)
     _plan_decision(plain)
     if (outputs := extra_outputs(plan)).named:
         launch_on_rows(plan, "score", _score, outputs)

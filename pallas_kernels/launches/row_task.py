@@ -69,6 +69,8 @@ class RowTask:
         if options.reports("raw"):
             raw_weighs = sl.constant(True, BOOL) if options.reports("raw_logprobs") else None
             self.rows.append(Row(queue, raw, Softmax(sl.constant(1, F32)), raw_weighs, name="raw"))
+        elif rules.n_sigma is None and not team.layout.resident:  # The scan then caps little but the maxima.
+            self.row.scanned = self.source.before_cap() or self.row.scanned
 
     def scan(self, after: PerTile | None = None, before: PerTile | None = None) -> None:
         is_whole = self.team.layout.stage is Stage.WHOLE

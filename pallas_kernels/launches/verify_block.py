@@ -4,32 +4,37 @@ from __future__ import annotations
 
 from pallas_kernels.block.reductions import Sum
 from pallas_kernels.block.team import Team
-from pallas_kernels.block.tiles import own_tiles
+from pallas_kernels.block.tiles import Runs, Tile
 from pallas_kernels.launches.verify import CHANCE, TOP
 from pallas_kernels.load.drafts import draft_row, draft_token, num_drafts
 from pallas_kernels.load.logits import ProcessedLogits, RawLogits
 from pallas_kernels.load.probabilities import Residual
 from pallas_kernels.load.request import Rules, draw_key
-from pallas_kernels.load.source import Pending, Source
+from pallas_kernels.load.source import Pending, Source, TakeApart
 from pallas_kernels.select import order
 from pallas_kernels.select.noise_sources import KeyedNoise
-from pallas_kernels.select.race import race_weights
+from pallas_kernels.select.race import Race, race_weights
 from pallas_kernels.select.weights import Softmax, as_mass, as_weight
 from pallas_kernels.simt import language as sl
-from pallas_kernels.simt.language import F32, I32, U64, Value, Var
+from pallas_kernels.simt.language import F32, I32, U32, U64, Value, Var
 from pallas_kernels.spec import noise
 from pallas_kernels.spec.options import Options
+
+_MARGIN = 1e-3  # Far more than the rounding of a residual's mass.
 
 
 class _Target(Source):
     """`weight` times P at one row."""
 
     def __init__(self, team: Team, request: Value, draft_index: Value, weight: Value, rules: Rules, vocab: int) -> None:
-        self.logits = ProcessedLogits(RawLogits(team, request, draft_index, vocab), rules.penalties)
+        self.logits = ProcessedLogits(RawLogits(team, request, draft_index, vocab).started(), rules.penalties)
         self.depth, self.weights = self.logits.depth, Softmax(rules.scale)
         top, level, last, inverse_mass = team.results.verdicts.at(request, draft_index).load_run(TOP, 4)
         self.weights.top, self.factor = top.view(F32), inverse_mass.view(F32) * weight
         self.level, self.last = level, last.view(I32)
+
+    def anticipate(self, tile: Tile) -> None:
+        self.logits.anticipate(tile)
 
     def read(self, start: Value, count: int) -> Pending:
         pending = self.logits.read(start, count)
@@ -40,6 +45,17 @@ class _Target(Source):
             return sl.where(kept, self.weights.of(x) * self.factor, 0)
 
         return lambda: [probability(i, x) for i, x in enumerate(pending())]
+
+
+class _SummedResidual(Residual):
+    """Adds to `mass` what a scan reads of it."""
+
+    mass: Var
+
+    def read_tile(self, tile: Tile, apart: TakeApart | None = None) -> Runs:
+        runs = super().read_tile(tile)
+        self.mass.set(self.mass + sl.where(self.subtracts, as_mass(sl.total([x for run in runs for x in run])), 0))
+        return runs
 
 
 class Block:
@@ -57,35 +73,47 @@ class Block:
             possible = running > 0  # Or else 0 might meet an infinite ratio.
             running = sl.where(possible, sl.minimum(running * sl.shuffle(ratio, row - 1), 1), 0)
             self.weight = sl.where(team.lane == row, running, self.weight)
+        key = draw_key(operands, request, team.lane - 1, noise.Purpose.ACCEPT)
+        self._coin = noise.coin(sl, key, options.noise_dtype)
 
-    def residual(self, draft_index: Value) -> Residual:
+    def _passing(self, chance: Value) -> Value:
+        """A bit for each prefix that passes, if each but the whole block does so with `chance`."""
+        chance = sl.where(self.team.lane == self.drafts, self.weight, chance).astype(self._coin.dtype)
+        return sl.ballot((self.team.lane <= self.drafts) & ((self.weight >= 1) | (self._coin < chance)))
+
+    def may_end_at(self, draft_index: Value) -> Value:
+        """From the coins alone. A residual weighs at most w, so a prefix's chance lies between 0 and w."""
+        surely, perhaps = self._passing(sl.constant(0, F32)), self._passing(self.weight + _MARGIN)
+        shift = draft_index.view(U32)
+        return (draft_index < self.drafts) & ((perhaps >> shift) & 1 != 0) & (surely >> shift <= 1)
+
+    def residual(self, draft_index: Value) -> _SummedResidual:
         team, request, vocab = self.team, self.request, self.options.vocab
+        if q := draft_row(team, request, draft_index, vocab):
+            q.prefetch_first_tiles()
         target = _Target(team, request, draft_index, sl.shuffle(self.weight, draft_index), self.rules, vocab)
-        q = draft_row(team, request, draft_index, vocab)
-        return Residual(target, q, sl.shuffle(self.draft, draft_index), ~self.rules.greedy)
+        residual = _SummedResidual(target, q, sl.shuffle(self.draft, draft_index), ~self.rules.greedy)
+        residual.mass = Var(0, U64)
+        return residual
 
-    def accepted(self) -> Value:
-        """The length of the longest prefix that passes."""
-        team, lane, dtype = self.team, self.team.lane, self.options.noise_dtype
-        coin = noise.coin(sl, draw_key(team.operands, self.request, lane - 1, noise.Purpose.ACCEPT), dtype)
-        residual = team.results.residual_masses.at(self.request).load(lane, where=lane < self.rows)
-        chance = sl.where(lane == self.drafts, self.weight, residual / (residual + (1 - self.weight)))
-        passes = (lane <= self.drafts) & ((self.weight >= 1) | (coin < chance.astype(dtype)))
-        return 31 - sl.leading_zeros(sl.ballot(passes)).view(I32)
-
-    def recover(self, draft_index: Value, token: Var) -> None:
-        key = draw_key(self.team.operands, self.request, draft_index, noise.Purpose.RECOVER)
-        source = KeyedNoise(self.team, key, self.options.noise_dtype)
-        race_weights(self.team, self.residual(draft_index), source, lambda race: token.set(race.token))
+    def outcome(self, bonus: Value) -> tuple[Value, Value]:
+        """The length of the longest prefix that passes, and the token after it. Lane j has row j's `bonus`."""
+        lane = self.team.lane
+        mass, recovered = self.team.results.residuals.at(self.request).load_run(2 * lane, 2, where=lane < self.rows - 1)
+        accepted = 31 - sl.leading_zeros(self._passing(mass / (mass + (1 - self.weight)))).view(I32)
+        return accepted, sl.shuffle(sl.where(lane == self.drafts, bonus, recovered.view(I32)), accepted)
 
 
-def sum_residual(team: Team, request: Value, draft_index: Value, options: Options) -> None:
-    block, mass = Block(team, request, options), Var(0, U64)
-    weight = sl.shuffle(block.weight, draft_index)
-    with sl.when((draft_index < block.drafts) & (weight > 0) & (weight < 1)):  # Elsewhere the sum decides nothing.
+def race_residual(team: Team, request: Value, draft_index: Value, options: Options) -> None:
+    """Leaves the residual's mass and the token recovered from it, or zeros if the round cannot end at this draft."""
+    block, mass, token = Block(team, request, options), Var(0, F32), Var(0, I32)
+    with sl.when(block.may_end_at(draft_index)):
         residual = block.residual(draft_index)
-        for tile in own_tiles(team):
-            part = sl.total([x for run in residual.read_tile(tile) for x in run])
-            mass.set(mass + as_mass(part))
-        mass.set(team.reduce(Sum(mass))[0])
-    team.results.residual_masses.at(request).store(draft_index, as_weight(mass), where=team.leader)
+
+        def finish(race: Race) -> None:
+            token.set(race.token)
+            mass.set(as_weight(team.reduce(Sum(residual.mass.get()))[0]))
+
+        key = draw_key(team.operands, request, draft_index, noise.Purpose.RECOVER)
+        race_weights(team, residual, KeyedNoise(team, key, options.noise_dtype), finish)
+    team.results.residuals.at(request, draft_index).store_run(0, [mass, token.view(F32)], where=team.leader)

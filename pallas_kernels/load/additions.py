@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from pallas_kernels.block.layout import Layout
 from pallas_kernels.block.team import Team
-from pallas_kernels.block.tiles import local_group
+from pallas_kernels.block.tiles import first_token, local_group
 from pallas_kernels.simt import language as sl
 from pallas_kernels.simt.kernel import Allocation
 from pallas_kernels.simt.language import F32, F64, I32, U32, Value, Var
@@ -12,6 +14,7 @@ from pallas_kernels.simt.memory import Pointer
 from pallas_kernels.spec.noise import GROUP
 
 _PARTS = ("first", "next", "ids", "amounts")
+LONG_LIST = 64  # Entries, beyond which merging those of one id is quicker than walking past them.
 
 
 def bit_of(token: Value) -> Value:
@@ -45,12 +48,60 @@ class Additions:
         sizes = ((layout.groups, I32), (entries, I32), (entries, I32), (entries, F32))
         return {f"{name}_{part}": Allocation(*size) for part, size in zip(_PARTS, sizes, strict=True)}
 
+    @staticmethod
+    def merging_memory(layout: Layout, entries: int) -> dict[str, Allocation]:
+        """The first of `long_groups` counts the others."""
+        return {"long_groups": Allocation(1 + entries // LONG_LIST, I32), "long_sums": Allocation(layout.threads, F64)}
+
     def insert(self, entry: Value, token: Value, amount: Value, live: Value) -> None:
         group, is_own = local_group(self.team, token)
         with sl.when(live & is_own):
             self.next.store(entry, self.first.atomic("exch", group, entry))
             self.ids.store(entry, token)
             self.amounts.store(entry, amount)
+
+    def _after(self, group: Value, hops: Value | int) -> Value:
+        """The entry that far down a group's list, or -1."""
+        entry, left = Var(self.first.load(group)), Var(hops, I32)
+        for _ in sl.repeat_while(lambda: (entry >= 0) & (left > 0)):
+            entry.set(self.next.load(entry))
+            left.set(left - 1)
+        return entry.get()
+
+    def merge_repeats(self, count: int, read: Callable[[Value], tuple[Value, Value]]) -> None:
+        """Cuts each long list to an entry for each id. `read` gives the id and the amount of entry i of `count`.
+
+        Repeated ids can make a list as long as the table. A barrier must follow.
+        """
+        team, long_groups, sums = self.team, self.team.shared["long_groups"], self.team.shared["long_sums"]
+        team.fill(long_groups, 0, 0, 1)
+        sl.sync()
+        for group in team.share_of(team.layout.groups):
+            with sl.when(self._after(group, LONG_LIST) >= 0):
+                long_groups.store(1 + long_groups.atomic("add", 0, 1), group)
+        sl.sync()
+        for i in sl.loop(0, long_groups.load(0)):
+            group = long_groups.load(1 + i)
+            start, entry = first_token(team, group), self._after(group, team.lane)
+            sums.store(team.thread, self._sum_by_lane(start, count, read))
+            sl.sync()
+            total = sl.total([sums.load(32 * warp + team.lane) for warp in range(team.layout.warps)]).astype(F32)
+            self.first.store(group, -1, where=team.thread == 0)
+            sl.sync()
+            self.insert(entry, start + team.lane, total, (team.warp == 0) & (total != 0))
+
+    def _sum_by_lane(self, start: Value, count: int, read: Callable[[Value], tuple[Value, Value]]) -> Value:
+        """Over the warp's share of the entries, the amounts of the id `start + lane`."""
+        team, total = self.team, Var(0, F64)
+        for first in sl.loop(team.warp * 32, count, team.layout.threads):
+            token, amount = read(sl.minimum(first + team.lane, count - 1))
+            lanes = Var(sl.ballot(((token - start).view(U32) < GROUP) & (first + team.lane < count)))
+            for _ in sl.repeat_while(lambda: lanes != 0):  # noqa: B023
+                lane = sl.trailing_zeros(lanes)
+                is_own = sl.shuffle(token, lane) == start + team.lane
+                total.set(total + sl.where(is_own, sl.shuffle(amount, lane), 0).astype(F64))
+                lanes.set(lanes & (lanes - 1))
+        return total.get()
 
     def listed(self, group: Value) -> Value:
         """A bit for each token of `group` that has an entry."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from pallas_kernels.block.layout import Layout
 from pallas_kernels.block.team import Team
-from pallas_kernels.load.additions import Additions, token_at
+from pallas_kernels.load.additions import LONG_LIST, Additions, token_at
 from pallas_kernels.load.history import History
 from pallas_kernels.load.request import Penalties
 from pallas_kernels.simt import language as sl
@@ -20,10 +20,16 @@ MAX_SPARSE_BIAS = 4096
 
 
 def _read_bias(team: Team, ids: Array, request: Value, vocab: int) -> Additions:
-    bias = Additions(team, "bias")
-    for i in team.share_of(ids.shape[1]):
+    def read(i: Value) -> tuple[Value, Value]:
         token, live = token_at(ids.at(request), i, vocab)
-        bias.insert(i, token, team.operands.bias_values.at(request).load(i), live)
+        return sl.where(live, token, -1), team.operands.bias_values.at(request).load(i)
+
+    bias, count = Additions(team, "bias"), ids.shape[1]
+    for i in team.share_of(count):
+        token, amount = read(i)
+        bias.insert(i, token, amount, token >= 0)
+    if count > LONG_LIST:
+        bias.merge_repeats(count, read)
     return bias
 
 
@@ -50,7 +56,9 @@ class Adjustments:
 
     @staticmethod
     def memory(layout: Layout, operands: Operands[ArraySpec]) -> dict[str, Allocation]:
-        bias = Additions.memory(layout, "bias", operands.bias_ids.shape[1]) if operands.bias_ids else {}
+        entries = operands.bias_ids.shape[1] if operands.bias_ids else 0
+        bias = Additions.memory(layout, "bias", entries) if operands.bias_ids else {}
+        bias |= Additions.merging_memory(layout, entries) if entries > LONG_LIST else {}
         return bias | (History.memory(layout, operands) if operands.counts else {})
 
     def touched(self, group: Value) -> Value:

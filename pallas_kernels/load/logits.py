@@ -52,10 +52,10 @@ class RawLogits(StoredLogits):
         super().__init__(team, stored_row(team.operands, rows or team.operands.logits, request, draft_index), vocab)
         self.request, self.draft_index = request, draft_index
         self._latest: tuple[Tile, Runs] | None = None
-        self._cap = team.operands.soft_cap and _SoftCap(team.operands.soft_cap.item(request))
+        self.cap = team.operands.soft_cap and _SoftCap(team.operands.soft_cap.item(request))
 
     def read(self, start: Value, count: int) -> Pending:
-        stored, cap = super().read(start, count), self._cap
+        stored, cap = super().read(start, count), self.cap
         return stored if cap is None else lambda: list(map(cap, stored()))
 
     def started(self) -> Self:
@@ -92,6 +92,16 @@ class ProcessedLogits(Source):
         twin = copy.copy(self)
         twin.raw = raw
         return twin
+
+    def before_cap(self) -> tuple[Source, Callable[[Value], Value]] | None:
+        """The row without its soft cap, and the cap, if the greatest capped value is always the cap of the greatest.
+
+        Two 16-bit floats are too far apart for the cap's roundings to reverse them.
+        """
+        raw = copy.copy(self.raw)
+        cap, raw.cap = raw.cap, None
+        is_last = not self._bias and not self._adjustments
+        return (self.over(raw), cap) if cap and is_last and raw.pointer.dtype.itemsize == 2 else None
 
     def anticipate(self, tile: Tile) -> None:
         self.raw.anticipate(tile)

@@ -35,6 +35,7 @@ class Row:
       scan_scale: the scale of `total`, if that may not be the row's own.
       best: a key no greater than that of this thread's best token. A cluster's blocks share theirs in `bests`.
       spread: if it is set before the scan, that sums it too.
+      scanned: what the scan reads, and the rising function that turns that into the row's values.
       held: a resident row's runs, with their first ids.
     """
 
@@ -64,6 +65,7 @@ class Row:
         self.levels, self.masses, self.bests = (team.shared[f"{name}_{x}"] for x in ("levels", "masses", "bests"))
         self.scan_scale: Value | None = None
         self.spread: Spread | None = None
+        self.scanned: tuple[Source, Callable[[Value], Value]] = source, lambda x: x
         self.saw_non_finite = Var(0, U32)
         self.held: list[tuple[Value, list[Value]]] = []
         clear_padding(team, self.levels)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 
 from pallas_kernels.block.layout import RUN, Stage
@@ -87,12 +88,13 @@ class _Scanner:
 
     def read(self, tile: Tile) -> None:
         row, team, apart = self.row, self.team, _Apart(self.row)
-        runs, maxima, best = _clean(row, row.source.read_tile(tile, apart.add))
+        source, finish = row.scanned
+        runs, maxima, best = _clean(row, source.read_tile(tile, apart.add))
         if team.layout.resident:
             row.held = list(zip(tile.starts, runs, strict=True))
         if row.spread:
             row.spread.add([x for run in runs for x in run], best)
-        of_group = _group_maximum(team.lane, maxima)
+        of_group, best = finish(_group_maximum(team.lane, maxima)), finish(best)
         last = tile.starts[-1] + (RUN - 1)
         if apart.used:
             last = sl.where(apart.top > best, first_token(team, tile.group) + (GROUP - 1), last)
@@ -105,17 +107,16 @@ class _Scanner:
                 self._weigh(tile, [x for run in runs for x in run], best, apart, row.weighs)
 
     def _weigh(self, tile: Tile, tokens: list[Value], best: Value, apart: _Apart, exactly: Value) -> None:
-        weights = self.row.weights
+        weights, finish = self.row.weights, self.row.scanned[1]
         top = order.warp_max(best)
         # In a guess, the lesser of two tokens stands for all but the best, so a peak is seldom counted many times.
-        typical = weights.sum([sl.minimum(*tokens[:2])], top)
+        typical = weights.sum([finish(sl.minimum(*tokens[:2]))], top)
         total = Var(weights.sum([best], top) + (len(tokens) - 1) * typical)
         with sl.when(exactly):
-            total.set(weights.sum(tokens, top))
+            total.set(weights.sum([*map(finish, tokens)], top))
             if apart.used:
                 total.set(total + apart.total(top))
-        for distance in (1, 2, 4, 8, 16):
-            total.set(total + sl.shuffle_xor(total, distance))
+        total.set(sl.across_warp(operator.add, total.get()))
         # Every block gets every tile's sum, so the total needs no exchange of its own.
         top_and_total = sl.join([top.view(U32), sl.maximum(total, 0).view(U32)], U64)
         self.team.post(self.row.masses, tile.row_index, top_and_total)

@@ -176,7 +176,7 @@ class Results(Record[T]):
     summary = Given()
     parts = Given()
     verdicts = Given()
-    residual_masses = Given()
+    residuals = Given()
     draft_softmax = Given()
     node_draws = Given()
 

@@ -1,4 +1,4 @@
-"""The ways that only some calls take: a lone row over the whole card, and a tiny p as a small k."""
+"""The ways that only some calls take: a lone row, a tiny p, a cap on the maxima alone, and repeated bias ids."""
 
 import jax
 import jax.numpy as jnp
@@ -56,3 +56,35 @@ def test_a_tiny_p_keeps_what_it_should(kernels, order):
                 for x in (kernels, "xla")
             )
         )
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_capping_the_maxima_alone_changes_nothing(kernels, dtype):
+    """In float32 the scan caps every token."""
+    batch = mixed_batch(5, 24, 9000, dtype=dtype, extras=("bits",))
+    params = batch.params.replace(soft_cap=np.resize([30, 0.3, 0, 4, 1e4], 24))
+    options = dict(max_kept=8, num_logprobs=2, logprobs_mode="processed_logprobs", implementation=kernels)
+    narrow, wide = (
+        jsampler.sample(batch.keys, x, params, **options, **batch.options)
+        for x in (batch.logits, batch.logits.astype("f4"))
+    )
+    jax.tree.map(np.testing.assert_array_equal, narrow, wide)
+
+
+@pytest.mark.parametrize(("width", "entries"), [(300, 200), *thorough((40_000, 4096))])
+def test_repeated_bias_ids_add_up(kernels, width, entries):
+    """On one id, on one group, on many groups among padding, and with sums that cancel or are not finite."""
+    rng = np.random.default_rng(0)
+    pools = [width - 1], range(32, 64), [*range(0, min(width, entries // 3), 2), -1, width], [5, 6], [5, 6, 40]
+    ids = np.stack([rng.choice(pool, entries) for pool in pools])
+    amounts, logits = rng.integers(-64, 65, ids.shape) / 64, rng.normal(size=(len(ids), width)).astype("f4")
+    ids[3:, :4], amounts[3, :2], amounts[4, :4] = [5, 5, 6, 6], [1e9, -1e9], [-np.inf, 1, np.inf, -np.inf]
+    dense = np.zeros((len(ids), width + 1))
+    with np.errstate(invalid="ignore"):
+        np.add.at(dense, (np.arange(len(ids))[:, None], ids), amounts)
+    options = dict(num_logprobs=20, logprobs_mode="processed_logits", implementation=kernels)
+    sparse, whole = (
+        jsampler.sample(KEY, logits, bias=x, **options) for x in ((ids, amounts), dense[:, :-1].astype("f4"))
+    )
+    jax.tree.map(np.testing.assert_array_equal, sparse, whole)

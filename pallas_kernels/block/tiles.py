@@ -8,7 +8,7 @@ from pallas_kernels.block.layout import RUN
 from pallas_kernels.block.team import Team
 from pallas_kernels.simt import language as sl
 from pallas_kernels.simt.language import Value
-from pallas_kernels.simt.memory import BlockArray
+from pallas_kernels.simt.memory import BlockArray, Displaced
 from pallas_kernels.spec.noise import GROUP
 
 GROUP_LANES = GROUP // RUN  # That share a group.
@@ -30,7 +30,7 @@ class Tile:
         self.index, self._lane = index, lane
         self.row_index = index * layout.blocks + team.rank
         first = self.row_index * layout.tile + lane * RUN
-        self.starts = [first + i * 32 * RUN for i in range(layout.height)]
+        self.starts: list[Value] = [Displaced(first, i * 32 * RUN) for i in range(layout.height)]
         # The 8 lanes of a group span a group in each run, and each looks after that of another run.
         run = lane % GROUP_LANES
         first_of_run = (index * layout.height + run % layout.height) * (32 // GROUP_LANES)

@@ -108,10 +108,11 @@ class _Scanner:
 
     def _weigh(self, tile: Tile, tokens: list[Value], best: Value, apart: _Apart, exactly: Value) -> None:
         weights, finish = self.row.weights, self.row.scanned[1]
-        top = order.warp_max(best)
-        # In a guess, the lesser of two tokens stands for all but the best, so a peak is seldom counted many times.
-        typical = weights.sum([finish(sl.minimum(*tokens[:2]))], top)
-        total = Var(weights.sum([best], top) + (len(tokens) - 1) * typical)
+        top, total = order.warp_max(best), Var(0, F32)
+        with sl.when(~exactly):
+            # In a guess, the lesser of two tokens stands for all but the best, so a peak is seldom counted many times.
+            typical = weights.sum([finish(sl.minimum(*tokens[:2]))], top)
+            total.set(weights.sum([best], top) + (len(tokens) - 1) * typical)
         with sl.when(exactly):
             total.set(weights.sum([*map(finish, tokens)], top))
             if apart.used:

@@ -65,6 +65,14 @@ def _pack(values: Sequence[Value], dtype: np.dtype) -> list[Value]:
     return [sl.apply(f"pack_{dtype.name}", U32, low, high) for low, high in pairs]
 
 
+class Displaced(Value):
+    """The index `base + offset`, for a `base` that is not negative. Accesses with one base share one address."""
+
+    def __init__(self, base: Value, offset: int) -> None:
+        super().__init__((base + offset).raw, base.dtype)
+        self.base, self.offset = base, offset
+
+
 class Pointer:
     """An address in global memory that is a multiple of `alignment` bytes."""
 
@@ -80,12 +88,13 @@ class Pointer:
     def _accesses(self, start: Any, count: int, stop: Any, where: Value | None) -> list[tuple[Any, int, Any]]:
         size = self.dtype.itemsize
         width = max(size, min(count * size, self.alignment))
-        accesses = []
-        for offset in range(0, count, width // size):
-            index, live = start + offset if offset else start, where
+        base, first = (start.base, start.offset) if isinstance(start, Displaced) else (start, 0)
+        accesses, address = [], self._at(base)
+        for offset in range(first, first + count, width // size):
+            live = where
             if stop is not None:
-                live = index < stop if where is None else where & (index < stop)
-            accesses.append((self._at(index).raw, width, _raw(live)))
+                live = base < stop - offset if where is None else where & (base < stop - offset)
+            accesses.append(((address + offset * size if offset else address).raw, width, _raw(live)))
         return accesses
 
     def load_run(

@@ -20,6 +20,7 @@ from pallas_kernels.simt.machine import Raw
 from pallas_kernels.simt.ptx import ORDERED, PtxEmitter
 
 _WARPGROUP = 128
+_ALIGNMENT = 256  # The bytes that Mosaic asks of every operand.
 _HALF_BARRIERS = 8  # The first of two named barriers, clear of those that Mosaic uses.
 
 # Operations with one MLIR counterpart, for (float, signed, unsigned or bool) operands.
@@ -168,6 +169,15 @@ def _conversion(source: np.dtype, target: np.dtype) -> Any:
     return (arith.extsi if signed else arith.extui) if wider else arith.trunci
 
 
+def _aligned(x: jax.Array) -> jax.Array:
+    """XLA can hand a kernel a slice of a larger array in place, at an address that Mosaic then refuses.
+
+    A barrier has the slice copied. Whole rows of a matrix are large and aligned, so those stay where they are.
+    """
+    is_rows = x.ndim > 1 and x.size > x.shape[-1] and x.shape[-1] * x.dtype.itemsize % _ALIGNMENT == 0
+    return x if is_rows else jax.lax.optimization_barrier(x)
+
+
 def launch(kernel: Kernel, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
     """Runs `kernel` as a Pallas Mosaic GPU kernel, and returns its outputs."""
     plgpu = jax_versions.pallas_mosaic_gpu()
@@ -199,5 +209,5 @@ def launch(kernel: Kernel, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
         thread_name="warpgroup",
         kernel_name=name,
         **clusters,
-    )(*arrays)
-    return written[: len(kernel.outputs)]
+    )(*map(_aligned, arrays))
+    return [*map(_aligned, written[: len(kernel.outputs)])]

@@ -276,3 +276,15 @@ def test_a_jitted_call_on_cpu_arrays_runs_beside_a_gpu(gpu):
 def test_a_lone_row_is_neither_read_nor_written_past_its_end(kernels, width):
     arguments, mask = (np.array([0, 3], np.uint32), np.arange(width, dtype=np.float32)), np.ones(width, bool)
     assert_same(*(jsampler.draft(*arguments, mask=mask, implementation=name) for name in (kernels, "xla")))
+
+
+def test_slices_that_xla_would_pass_in_place(gpu):
+    """It does so if their size is a multiple of 256 bytes, wherever they start."""
+    logits, warmth = np.random.default_rng(0).normal(size=(65, 100)).astype("f4"), np.linspace(0, 2, 65, dtype="f4")
+
+    def run(implementation, logits, warmth):
+        params = jsampler.SamplingParams(warmth[1:])
+        tokens = jsampler.sample(jax.random.key(0), logits[1:], params, implementation=implementation).tokens
+        return jax.lax.dynamic_update_slice(logits[:, 0].astype(tokens.dtype), tokens, [1])
+
+    np.testing.assert_array_equal(*(jax.jit(run, static_argnums=0)(x, logits, warmth) for x in (gpu, "xla")))

@@ -103,14 +103,20 @@ def screen_candidates(
     flat, shape = states.reshape(-1, states.shape[-1]), (*states.shape[:-1], len(layer.weight))
     backend = _backend(states, layer, options)
     edges = products.bounds(backend, flat, layer.quantised, layer.bias) if states.size else [np.zeros(shape, "f4")] * 2
-    inputs = gather_with(
-        params, options.get("history"), options.get("bias"), key=key, logits=edges[0].reshape(shape),
-        upper=edges[1].reshape(shape), position=options.get("position", 0), mask=options.get("mask"),
-        slots=options.get("slots"),
-    )  # fmt: skip
-    kept = execute("screen", inputs, **screening.screen_options(params, options)).kept
-    assert kept is not None
-    return kept
+    (lower, upper), static = edges, screening.screen_options(params, options)
+
+    def screen(lower: Array, upper: Array) -> jax.Array:
+        inputs = gather_with(
+            params, options.get("history"), options.get("bias"), key=key, logits=lower.reshape(shape),
+            upper=upper.reshape(shape), position=options.get("position", 0), mask=options.get("mask"),
+            slots=options.get("slots"),
+        )  # fmt: skip
+        return execute("screen", inputs, **static).named["kept"]
+
+    if screening.tightens(len(flat), flat.shape[1], static):
+        best = screen(lower, lower).reshape(len(flat), -1)
+        lower = products.rescore(backend, flat, layer.weight, layer.bias, best, lower)
+    return screen(lower, upper)
 
 
 def sample_from_hidden(

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jsampler._backends.interface import Backend
 from jsampler._calls.launching import Arrays, either, launch
-from jsampler._core import quantising
+from jsampler._core import bits, quantising
 from jsampler._core.host import standard_promotion
 from pallas_kernels.launches.bound_logits import bound_kernels
 from pallas_kernels.launches.rescore import rescore_kernels
@@ -38,13 +38,21 @@ def bounds(backend: Backend[Any], hidden: jax.Array, layer: Quantised[jax.Array]
 
 @functools.partial(jax.jit, static_argnums=0)
 def rescore(
-    backend: Backend[Any], hidden: jax.Array, weight: jax.Array, bias: jax.Array | None, candidates: jax.Array
+    backend: Backend[Any],
+    hidden: jax.Array,
+    weight: jax.Array,
+    bias: jax.Array | None,
+    candidates: jax.Array,
+    others: jax.Array | None = None,
 ) -> jax.Array:
-    """Logits that mean nothing but at the `candidates`."""
+    """Logits at the `candidates`, and `others` elsewhere. Without those, the rest mean nothing."""
 
     def by_kernels(kernels: Any, *arrays: jax.Array) -> Arrays:
-        names = "hidden", "weight", "bias", "candidates"
+        names = "hidden", "weight", "bias", "candidates", "others"
         return launch(kernels, rescore_kernels, **dict(zip(names, arrays, strict=True)))
 
-    arrays = jax.lax.stop_gradient((hidden, weight, bias, candidates))
-    return either(backend, by_kernels, lambda *given: (product(*given[:3]),), *arrays)[0]
+    def twin(hidden: jax.Array, weight: jax.Array, bias: Any, candidates: jax.Array, others: Any) -> Arrays:
+        logits = product(hidden, weight, bias)
+        return (logits if others is None else jnp.where(bits.unpack(candidates, len(weight)), logits, others),)
+
+    return either(backend, by_kernels, twin, *jax.lax.stop_gradient((hidden, weight, bias, candidates, others)))[0]

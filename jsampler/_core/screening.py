@@ -9,8 +9,9 @@ from jsampler._core import limits
 from pallas_kernels.spec.options import ORDERS
 from pallas_kernels.spec.screen import MAX_DEPTH
 
-# Where the screen is expected to pay. It adds four launches, and saves a byte for each weight of two.
-_MOST_ROWS, _FEWEST_WEIGHTS, _LARGEST_K, _LEAST_MIN_P = 32, 2**27, 256, 1e-3
+# Where the screen pays on an H100. It adds four launches, and saves a byte for each weight of two.
+_MOST_ROWS, _FEWEST_WEIGHTS, _LARGEST_K, _LEAST_MIN_P = 16, 2**27, 256, 1e-3
+_DEEP, _MANY_VALUES = 2048, 2**14  # Of H and of all the states, from which a first exact round pays.
 
 _FLOATS = ("float32", "bfloat16", "float16")
 _SHARED = {"vocab_size": None, "order": "vllm", "noise_dtype": "float32", "implementation": None}
@@ -56,6 +57,11 @@ def screen_options(params: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     truncate = options.get("truncate", True)
     shared = {name: options.get(name, default) for name, default in _SHARED.items()}
     return {**shared, "shown": _shown(options), "truncate": params.may_truncate() if truncate is True else truncate}
+
+
+def tightens(rows: int, depth: int, static: Mapping[str, Any]) -> bool:
+    """Whether to compute first the tokens with the best lower bounds, which raises a filter's floor by a radius."""
+    return static["truncate"] and depth >= _DEEP and rows * depth >= _MANY_VALUES
 
 
 def obstacle(options: Mapping[str, Any]) -> str | None:

@@ -1,7 +1,7 @@
 """The DLPack route: JAX runs the call, on the tensors' own memory.
 
-Each crossing costs far more than a kernel does. So the numbers go over as one array, the small results come back as
-one, and JAX's stream waits for PyTorch's once.
+Each crossing costs far more than a kernel does. So numbers and small tensors go through memory that JAX holds
+already, the small results come back as one array, and JAX's stream waits for PyTorch's once.
 """
 
 from __future__ import annotations
@@ -9,24 +9,22 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-import struct
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import torch
 from torch import Tensor
 
 from jsampler._backends.interface import Backend, Runner
 from jsampler._core.call import Call, Spec, View
-from jsampler.torch import dlpack
+from jsampler.torch import dlpack, staging
 from jsampler.torch.tensors import as_operand, torch_dtype
 from pallas_kernels.spec.operands import Operands, Results
 from pallas_kernels.spec.record import Entry, Kind
 
-_FORMATS = {"float32": "f", "int32": "i", "int64": "q"}  # Of `struct`.
 _POWERS_UP_TO = 256
 _FLAT_ROWS = frozenset(name for name, entry in Operands.TABLE.items() if entry.picked_by not in ("", "slots"))
 
@@ -38,10 +36,6 @@ def bucket(rows: int) -> int:
     return -(-rows // step) * step
 
 
-def _words(spec: Spec) -> int:
-    return math.prod(spec.shape) * spec.dtype.itemsize // 4
-
-
 def _key_words(entry: Entry, x: jax.Array) -> jax.Array:
     if entry.kind is not Kind.KEYS:
         return x
@@ -49,27 +43,23 @@ def _key_words(entry: Entry, x: jax.Array) -> jax.Array:
     return words.reshape(2) if entry is Operands.key else words.reshape(-1, 2)
 
 
-@functools.cache
-def _program(
-    call: Call, backend: Backend[jax.Array], numbers: tuple[tuple[str, np.dtype], ...], tensors: tuple[str, ...]
-) -> Callable[..., list[jax.Array]]:
-    """From the packed numbers and the tensors to the results that are whole rows, and then all the others as words."""
+def _small_results(call: Call) -> list[tuple[str, Spec]]:
+    """Those that are not whole rows. The widest type comes first, so that each starts on a boundary of its own."""
+    small = [(entry.name, spec) for entry, spec in call.results.items() if not entry.is_by_token(spec.dtype)]
+    return sorted(small, key=lambda item: -item[1].dtype.itemsize)
 
-    def program(words: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
-        named, start = dict(zip(tensors, arrays, strict=True)), 0
-        for name, dtype in numbers:
-            stop = start + dtype.itemsize // 4
-            named[name], start = jax.lax.bitcast_convert_type(words[start:stop], dtype).reshape(1), stop
-        operands = Operands.of(named).map(_key_words)
-        results = backend.build(call, operands)(operands)
-        wide, small = [], []
-        for entry, spec in call.results.items():
-            x = results.named[entry.name]
-            if entry.is_by_token(spec.dtype):
-                wide.append(x)
-            else:
-                small.append(jax.lax.bitcast_convert_type(x, jnp.int32).reshape(len(x), _words(spec)))
-        return [*wide, jnp.concatenate(small, 1)] if small else wide
+
+@functools.cache
+def _program(call: Call, backend: Backend[jax.Array], names: tuple[str, ...]) -> Callable[..., list[jax.Array]]:
+    """From the operands `names` to the results that are whole rows, and then all the others as one array of words."""
+
+    def program(*arrays: jax.Array) -> list[jax.Array]:
+        operands = Operands.of(dict(zip(names, arrays, strict=True))).map(_key_words)
+        results = backend.build(call, operands)(operands).named
+        wide = [results[entry.name] for entry, spec in call.results.items() if entry.is_by_token(spec.dtype)]
+        small = [jax.lax.bitcast_convert_type(results[name], jnp.int32).ravel() for name, _ in _small_results(call)]
+        even = jnp.zeros(sum(map(len, small)) % 2, jnp.int32)  # For a view as int64.
+        return [*wide, jnp.concatenate([*small, even])] if small else wide
 
     return jax.jit(program)
 
@@ -79,21 +69,30 @@ class _Crossing:
 
     def __init__(self, call: Call, like: Operands[Any], backend: Backend[jax.Array], why: str) -> None:
         self.call, self.device, self.why, self.rows = call, like.main.device, why, call.rows
-        is_tensor = {name: isinstance(like.named[view.source], Tensor) for name, view in call.views.named.items()}
-        numbers = {name: view for name, view in call.views.named.items() if not is_tensor[name]}
-        tensors = {name: view for name, view in call.views.named.items() if is_tensor[name]}
-        self.numbers = [view.source for view in numbers.values()]
-        self.pack = struct.Struct("<" + "".join(_FORMATS[view.dtype.name] for view in numbers.values())).pack
-        self.tensors = [(view, self._shape_in_place(like.named[view.source], view)) for view in tensors.values()]
-        self.main = [*tensors.values()].index(call.views.main)
+        numbers: dict[str, View] = {}
+        staged: dict[str, tuple[View, torch.Size | None]] = {}
+        lent = dict(staged)
+        for name, view in call.views.named.items():
+            if not isinstance(given := like.named[view.source], Tensor):
+                numbers[name] = view
+                continue
+            way = view, self._shape_in_place(given, view)
+            is_small = view is not call.views.main and 0 < self._operand(given, *way).nbytes <= staging.MOST_BYTES
+            (staged if is_small else lent)[name] = way
+        self.numbers, self.staged, self.lent = [*numbers.values()], [*staged.values()], [*lent.values()]
+        self.stages: weakref.WeakKeyDictionary[dlpack.Lane, staging.Stage] = weakref.WeakKeyDictionary()
 
         flat = Call(call.function, call.options, (bucket(call.rows),), Operands(), call.results)
-        dtypes = tuple((name, view.dtype) for name, view in numbers.items())
-        self.program = _program(flat, backend, dtypes, tuple(tensors))
-        self.results = []
-        for entry, spec in call.results.items():
-            words = None if entry.is_by_token(spec.dtype) else _words(spec)
-            self.results.append((entry.name, words, torch_dtype(spec.dtype), (*call.batch, *spec.shape)))
+        self.program = _program(flat, backend, (*numbers, *staged, *lent))
+        self.wide = [
+            (e.name, (*call.batch, *spec.shape)) for e, spec in call.results.items() if e.is_by_token(spec.dtype)
+        ]
+        self.small, start = [], 0
+        for name, spec in _small_results(call):
+            shape, size = (*call.batch, *spec.shape), spec.dtype.itemsize
+            place = shape, torch.empty(shape, device="meta").stride(), start // size
+            self.small.append((name, torch_dtype(spec.dtype), place))
+            start += flat.rows * math.prod(spec.shape) * size
 
     def _shape_in_place(self, given: Tensor, view: View) -> torch.Size | None:
         """That of the operand, if it is only another view of `given`."""
@@ -101,33 +100,42 @@ class _Crossing:
         is_same = operand.data_ptr() == given.data_ptr() and operand.is_contiguous() and given.is_contiguous()
         return operand.shape if is_same and operand.numel() else None
 
-    def _lendable(self, given: Tensor, view: View, shape: torch.Size | None) -> Tensor:
+    def _operand(self, given: Tensor, view: View, shape: torch.Size | None) -> Tensor:
         x = as_operand(given, view, self.call.batch) if shape is None else given.detach().view(shape)
         is_by_slot = view.batch is None and view.source not in _FLAT_ROWS
         if not is_by_slot and (padding := bucket(len(x)) - len(x)):  # With real rows, since zeros are a hard case.
             x = torch.cat([x, x[-1:].expand(padding, *x.shape[1:])])
-        return dlpack.lendable(x)
+        return x
 
     def _copied(self, borrowed: list[Tensor]) -> Results[Tensor]:
-        wide, start, results = iter(borrowed), 0, {}
-        for name, words, dtype, shape in self.results:
-            if words is None:
-                results[name] = next(wide)[: self.rows].view(shape).clone()
-                continue
-            part, start = borrowed[-1][: self.rows, start : start + words], start + words
-            results[name] = out = torch.empty(shape, dtype=dtype, device=self.device)
-            if words:
-                out.view(self.rows, -1).view(torch.int32).copy_(part)
+        results = {
+            name: x[: self.rows].view(shape).clone() for (name, shape), x in zip(self.wide, borrowed, strict=False)
+        }
+        for name, dtype, place in self.small:
+            results[name] = borrowed[-1].view(dtype).as_strided(*place).clone()
         return Results.of(results)
+
+    def _stage(self, values: Mapping[str, Any]) -> list[jax.Array]:
+        tensors, lane = (
+            [self._operand(values[view.source], view, shape) for view, shape in self.staged],
+            dlpack.current_lane(self.device),
+        )
+        if (stage := self.stages.get(lane)) is None:
+            stage = self.stages[lane] = staging.Stage([view.dtype for view in self.numbers], tensors, self.device)
+        stage.fill([values[view.source] for view in self.numbers], tensors)
+        return stage.arrays
 
     def __call__(self, inputs: Operands[Any]) -> Results[Tensor]:
         values = inputs.named
         with dlpack.on(self.device, self.why):
-            words = np.frombuffer(self.pack(*[values[source] for source in self.numbers]), np.int32)
-            tensors = [self._lendable(values[view.source], view, shape) for view, shape in self.tensors]
+            staged = self._stage(values)
+            tensors = [dlpack.lendable(self._operand(values[view.source], view, shape)) for view, shape in self.lent]
             # Every copy is queued by now, and a program starts only once all its inputs are ready.
-            arrays = [dlpack.to_jax(x, ordered=i == self.main) for i, x in enumerate(tensors)]
-            with dlpack.borrowed(self.program(words, *arrays), self.device) as borrowed:
+            lent = [
+                dlpack.to_jax(x, ordered=view is self.call.views.main)
+                for x, (view, _) in zip(tensors, self.lent, strict=True)
+            ]
+            with dlpack.borrowed(self.program(*staged, *lent), self.device) as borrowed:
                 return self._copied(borrowed)
 
 

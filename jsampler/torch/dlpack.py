@@ -20,7 +20,7 @@ from torch import Tensor
 
 from jsampler.torch.tensors import numpy_dtype, torch_dtype
 
-_ALIGNMENT = {"cpu": 64, "cuda": 256}  # What XLA needs of a buffer.
+ALIGNMENT = {"cpu": 64, "cuda": 256}  # What XLA needs of a buffer.
 
 # JAX results that a PyTorch stream has yet to read. JAX would reuse their memory as soon as they were dropped.
 _being_read: collections.deque[tuple[torch.cuda.Event, Any]] = collections.deque()
@@ -45,7 +45,7 @@ def spare_gpu_memory() -> None:
 @functools.cache
 def jax_device(device: torch.device) -> Any:
     """JAX's device for `device`."""
-    if device.type not in _ALIGNMENT:
+    if device.type not in ALIGNMENT:
         raise ValueError(f"jsampler.torch takes CPU and CUDA tensors, got one on {device}")
     spare_gpu_memory()
     if device.type == "cpu":
@@ -67,19 +67,62 @@ def on(device: torch.device, why: str = "this function has no kernel") -> Iterat
             yield
 
 
-class _Unordered:
-    """A tensor that JAX takes without making its stream wait."""
+class Lane:
+    """One thread's use of one stream. PyTorch's own `__dlpack__` makes a stream and an event anew for each tensor."""
 
-    def __init__(self, tensor: Tensor) -> None:
-        self._tensor, self.__dlpack_device__ = tensor, tensor.__dlpack_device__
+    def __init__(self, device: torch.device) -> None:
+        self.stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self.where = torch.empty(0, device=device).__dlpack_device__()
+        if self.stream is not None:
+            self._written, self._jax_stream = torch.cuda.Event(), functools.cache(torch.cuda.ExternalStream)
+        # To DLPack, CUDA's default stream is 1 and ROCm's is 0.
+        self.handle = None if self.stream is None else self.stream.cuda_stream or int(not torch.version.hip)
 
-    def __dlpack__(self, **_: Any) -> Any:
+    def hold_back(self, stream: int | None) -> None:
+        """Makes JAX's `stream` wait for all that this one has."""
+        if self.stream is not None:
+            self._written.record(self.stream)
+            self._jax_stream(stream, self.stream.device).wait_event(self._written)
+
+    def keep_until_read(self, arrays: Sequence[jax.Array]) -> None:
+        if self.stream is not None:
+            with _being_read_lock:
+                while _being_read and _being_read[0][0].query():
+                    _being_read.popleft()
+                _being_read.append((self.stream.record_event(), arrays))
+
+
+class _Lanes(threading.local):
+    def __init__(self) -> None:
+        self.by_stream: dict[tuple[torch.device, int], Lane] = {}
+
+
+_lanes = _Lanes()
+
+
+def current_lane(device: torch.device) -> Lane:
+    key = device, torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else 0
+    return _lanes.by_stream.get(key) or _lanes.by_stream.setdefault(key, Lane(device))
+
+
+class _Loan:
+    """A tensor, as DLPack's protocol has JAX see it."""
+
+    def __init__(self, tensor: Tensor, ordered: bool) -> None:
+        self._tensor, self._lane, self._ordered = tensor, current_lane(tensor.device), ordered
+
+    def __dlpack_device__(self) -> Any:
+        return self._lane.where
+
+    def __dlpack__(self, stream: int | None = None, **_: Any) -> Any:
+        if self._ordered:
+            self._lane.hold_back(stream)
         return torch.utils.dlpack.to_dlpack(self._tensor)
 
 
 def lendable(tensor: Tensor) -> Tensor:
     """`tensor` in the layout that XLA needs, as a new object. This copies only if it must."""
-    if not tensor.is_contiguous() or tensor.data_ptr() % _ALIGNMENT[tensor.device.type]:
+    if not tensor.is_contiguous() or tensor.data_ptr() % ALIGNMENT[tensor.device.type]:
         tensor = tensor.detach().clone(memory_format=torch.contiguous_format)
     return tensor.detach().view(-1).view(tensor.shape) if 1 in tensor.shape else tensor.detach()  # Unit axes' strides.
 
@@ -89,23 +132,29 @@ def to_jax(tensor: Tensor, ordered: bool = True) -> jax.Array:
     if tensor.numel() == 0:
         return jnp.zeros(tuple(tensor.shape), numpy_dtype(tensor.dtype))
     _lent[id(tensor)] = tensor
-    return jax.dlpack.from_dlpack(tensor if ordered else _Unordered(tensor))
+    return jax.dlpack.from_dlpack(_Loan(tensor, ordered))
+
+
+def alias(tensor: Tensor) -> jax.Array:
+    """A `lendable` tensor's own memory, for good and in no order.
+
+    A program reads that memory when it runs, and so sees later writes. Nothing else may read the array, since JAX would
+    remember its value on the host.
+    """
+    return jax.dlpack.from_dlpack(_Loan(tensor, ordered=False), copy=False)
 
 
 @contextlib.contextmanager
-def borrowed(arrays: Sequence[jax.Array], device: torch.device) -> Iterator[list[Tensor]]:
+def borrowed(arrays: Sequence[Any], device: torch.device) -> Iterator[list[Tensor]]:
     """Views of `arrays`, to be copied inside the block.
 
     The current stream first waits for them, and so for every read of the inputs that they came from.
     """
+    lane = current_lane(device)
     yield [
-        torch.from_dlpack(x) if x.size else torch.empty(x.shape, dtype=torch_dtype(x.dtype), device=device)
+        torch.from_dlpack(x.__dlpack__(stream=lane.handle))
+        if x.size
+        else torch.empty(x.shape, dtype=torch_dtype(x.dtype), device=device)
         for x in arrays
     ]
-    if device.type == "cuda":
-        event = torch.cuda.Event()
-        event.record()
-        with _being_read_lock:
-            while _being_read and _being_read[0][0].query():
-                _being_read.popleft()
-            _being_read.append((event, arrays))
+    lane.keep_until_read(arrays)

@@ -82,13 +82,19 @@ def screen_candidates(
     if reason := screening.obstacle(options):
         raise ValueError(f"the screen cannot run: {reason}")
     kernels = len(states) > 0 and has_kernels(states.device, options.get("implementation"))
-    edges = products.bounds(states, layer.weight, layer.bias, [*layer.quantised], layer.stamp, kernels)
-    lower, upper = (x.view(*hidden.shape[:-1], len(layer.weight)) for x in edges)
-    inputs = gather_with(
-        params, options.get("history"), options.get("bias"), logits=lower, upper=upper, key=seed,
-        position=options.get("position", 0), mask=options.get("mask"), slots=options.get("slots"),
-    )  # fmt: skip
-    return run("screen", inputs, **screening.screen_options(params, options)).named["kept"]
+    lower, upper = products.bounds(states, layer.weight, layer.bias, [*layer.quantised], layer.stamp, kernels)
+    shape, static = (*hidden.shape[:-1], len(layer.weight)), screening.screen_options(params, options)
+
+    def screen(lower: Tensor, upper: Tensor) -> Tensor:
+        inputs = gather_with(
+            params, options.get("history"), options.get("bias"), logits=lower.view(shape), upper=upper.view(shape),
+            key=seed, position=options.get("position", 0), mask=options.get("mask"), slots=options.get("slots"),
+        )  # fmt: skip
+        return run("screen", inputs, **static).named["kept"]
+
+    if kernels and screening.tightens(len(states), states.shape[1], static):
+        lower = products.rescore(states, layer.weight, layer.bias, screen(lower, lower).view(len(states), -1), lower)
+    return screen(lower, upper)
 
 
 def sample_from_hidden(
@@ -107,7 +113,7 @@ def sample_from_hidden(
     if limits.static_flag("screen", screen):
         options["mask"] = screen_candidates(seed, hidden, layer, params, **options)
     if screen and len(states) and has_kernels(states.device, options.get("implementation")):
-        logits = products.rescore(states, layer.weight, layer.bias, options["mask"].view(len(states), -1))
+        logits = products.rescore(states, layer.weight, layer.bias, options["mask"].view(len(states), -1), None)
     else:
         logits = products.product(states, layer.weight, layer.bias)
     return sample(seed, logits.view(*hidden.shape[:-1], len(layer.weight)), params, **options)

@@ -49,10 +49,9 @@ def _bounds(
         return [*quantising.bounds(torch, hidden, layer, bias)]
 
 
-def _rescore(hidden: Tensor, weight: Tensor, bias: Tensor | None, candidates: Tensor) -> Tensor:
-    return launch(
-        rescore_kernels, ("hidden", "candidates"), hidden=hidden, weight=weight, bias=bias, candidates=candidates
-    )[0]
+def _rescore(hidden: Tensor, weight: Tensor, bias: Tensor | None, candidates: Tensor, others: Tensor | None) -> Tensor:
+    by_row = {"hidden": hidden, "candidates": candidates, "others": others}
+    return launch(rescore_kernels, by_row.keys(), **by_row, weight=weight, bias=bias)[0]
 
 
 def _like_logits(hidden: Tensor, weight: Tensor, *_: Any) -> Tensor:
@@ -71,5 +70,5 @@ def bounds(*arguments: Any) -> list[Tensor]:
 
 
 def rescore(*arguments: Any) -> Tensor:
-    """Logits that mean nothing but at the candidates."""
+    """Logits at the candidates, and the others given. Without those, the rest mean nothing."""
     return (_rescore_operator if torch.compiler.is_compiling() else _rescore)(*arguments)

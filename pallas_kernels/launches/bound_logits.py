@@ -2,20 +2,39 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from pallas_kernels.block.layout import ceil_div
 from pallas_kernels.simt import language as sl
 from pallas_kernels.simt.kernel import Allocation, Kernel, Thread
 from pallas_kernels.simt.language import F32, I32, U32, Value, Var
-from pallas_kernels.simt.memory import ArraySpec, Pointer
+from pallas_kernels.simt.memory import ArraySpec, Displaced, Pointer
 from pallas_kernels.spec.screen import DEPTH_STEP, HUGE_NORM, LOW_PLANE, MOST, TINY_NORM
 
 _STATE_THREADS, _PRODUCT_THREADS = 512, 128
-_TOKENS, _MOST_STATES = 32, 32  # That a warp multiplies at once.
+_MOST_STATES = 32  # That a warp multiplies at once.
+_FEW_STATES = 8
+
+
+class _Share(NamedTuple):
+    """What a warp takes at once: `tokens` rows of the weights, `eights` of the states, and `words` of each."""
+
+    tokens: int
+    eights: int
+    words: int
+
+    @staticmethod
+    def of(rows: int, padded: int) -> _Share:
+        """Long runs of a row are read fastest. But each warp reads every state, so many states call for more rows."""
+        if rows <= _FEW_STATES and padded % (2 * DEPTH_STEP) == 0:
+            return _Share(16, ceil_div(rows, 8), DEPTH_STEP // 2)
+        return _Share(32, ceil_div(min(rows, _MOST_STATES), 8), DEPTH_STEP // 4)
 
 
 def _across_block(thread: Thread, name: str, combine: Callable[[Value, Value], Value], x: Value) -> Value:
@@ -61,15 +80,17 @@ def _split_state(thread: Thread) -> None:
     thread.arrays["states"].at(thread.task).store_run(0, [step, norm, shift, shift], where=thread.index == 0)
 
 
-def _multiply(weights: list[Pointer], planes: list[Pointer], words: int, quad: Value) -> list[list[list[Var]]]:
+def _multiply(
+    weights: list[Pointer], planes: list[Pointer], words: int, step: int, quad: Value
+) -> list[list[list[Var]]]:
     """For each pair of `weights` and each of `planes`, this lane's four sums.
 
     A sum does not care in which order its terms come. So a lane takes 16 consecutive bytes of each operand, though
     the instruction believes them to lie apart.
     """
     sums = [[[Var(0, I32) for _ in range(4)] for _ in planes] for _ in weights[::2]]
-    for first in sl.loop(0, words, DEPTH_STEP // 4):
-        starts = [first + quad * 4 + half for half in (0, 16)]
+    for first in sl.loop(0, words, step):
+        starts = [Displaced(first + quad * 4, offset) for offset in range(0, step, 16)]
         in_flight = [[row.load_run(start, 4) for row in weights] for start in starts]
         for start, rows in zip(starts, in_flight, strict=True):
             for column, plane in enumerate(planes):
@@ -82,12 +103,12 @@ def _multiply(weights: list[Pointer], planes: list[Pointer], words: int, quad: V
     return sums
 
 
-def _bound(thread: Thread, blocks: int, eights: int) -> None:
+def _bound(thread: Thread, blocks: int, share: _Share) -> None:
     arrays, (vocab, padded) = thread.arrays, thread.arrays["weights"].shape
     count, line, quad = arrays["count"].item(), thread.index % 32 // 4, thread.index % 4
-    first_token = (thread.task % blocks * (_PRODUCT_THREADS // 32) + thread.index // 32) * _TOKENS
-    tokens = [first_token + line + i for i in range(0, _TOKENS, 8)]
-    firsts = [thread.task // blocks * _MOST_STATES + 8 * i for i in range(eights)]
+    first_token = (thread.task % blocks * (_PRODUCT_THREADS // 32) + thread.index // 32) * share.tokens
+    tokens = [first_token + line + i for i in range(0, share.tokens, 8)]
+    firsts = [thread.task // blocks * _MOST_STATES + 8 * i for i in range(share.eights)]
     # Past either end, a lane repeats the last row, and stores nothing.
     inside = [sl.minimum(token, vocab - 1) for token in tokens]
     planes = [
@@ -95,14 +116,15 @@ def _bound(thread: Thread, blocks: int, eights: int) -> None:
         for first in firsts
         for plane in (0, 1)
     ]
-    sums = _multiply([arrays["weights"].at(token).view(U32) for token in inside], planes, padded // 4, quad)
+    numbers = [arrays["rows"].at(token).load_run(0, 4) for token in inside]
+    weights = [arrays["weights"].at(token).view(U32) for token in inside]
+    sums = _multiply(weights, planes, padded // 4, share.words, quad)
+    biases = [arrays["bias"].at().load(token) if "bias" in arrays else 0 for token in inside]
 
-    for i, token in enumerate(tokens):
-        scale, by_norm, by_step, _ = arrays["rows"].at(inside[i]).load_run(0, 4)
-        bias = arrays["bias"].at().load(inside[i]) if "bias" in arrays else 0
-        for eight, odd in ((eight, odd) for eight in range(eights) for odd in (0, 1)):
-            row = firsts[eight] + quad * 2 + odd
-            step, norm, shift, _ = arrays["states"].at(sl.minimum(row, count - 1)).load_run(0, 4)
+    for eight, odd in itertools.product(range(share.eights), (0, 1)):
+        row = firsts[eight] + quad * 2 + odd
+        step, norm, shift, _ = arrays["states"].at(sl.minimum(row, count - 1)).load_run(0, 4)
+        for i, (token, bias, (scale, by_norm, by_step, _)) in enumerate(zip(tokens, biases, numbers, strict=True)):
             high, low = (sums[i // 2][2 * eight + plane][i % 2 * 2 + odd].astype(F32) for plane in (0, 1))
             estimate, radius = (high + low * (1 / LOW_PLANE)) * step * scale + shift, norm * by_norm + step * by_step
             for name, edge in (("lower", estimate - radius), ("upper", estimate + radius)):
@@ -118,11 +140,12 @@ def bound_kernels(arrays: Mapping[str, ArraySpec]) -> list[Kernel]:
         "split_state", _split_state, {name: arrays[name] for name in ("hidden", "columns")}, states, exchanges,
         tasks=rows, cluster=1, threads=_STATE_THREADS,
     )  # fmt: skip
-    blocks = ceil_div(vocab, _TOKENS * _PRODUCT_THREADS // 32)
+    share, weights = _Share.of(rows, padded), dataclasses.replace(arrays["weights"], streamed=True)
+    blocks = ceil_div(vocab, share.tokens * _PRODUCT_THREADS // 32)
     product = Kernel(
         "bound_logits",
-        functools.partial(_bound, blocks=blocks, eights=ceil_div(min(rows, _MOST_STATES), 8)),
-        {name: spec for name, spec in arrays.items() if name not in split.inputs} | states,
+        functools.partial(_bound, blocks=blocks, share=share),
+        {name: spec for name, spec in arrays.items() if name not in split.inputs} | {"weights": weights} | states,
         dict.fromkeys(("lower", "upper"), ArraySpec((rows, vocab), F32)),
         {},
         tasks=blocks * ceil_div(rows, _MOST_STATES),

@@ -14,6 +14,7 @@ from pallas_kernels.block.layout import EXCHANGE_PAIRS, FULL_HEIGHT, RUN, Layout
 from pallas_kernels.block.planning import Plan
 from pallas_kernels.block.reductions import Max
 from pallas_kernels.block.team import Team
+from pallas_kernels.block.tiles import GROUP_LANES, Tile
 from pallas_kernels.launches.row_task import status_of
 from pallas_kernels.load.adjustments import Adjustments
 from pallas_kernels.load.logits import ProcessedLogits, RawLogits
@@ -28,8 +29,7 @@ from pallas_kernels.spec import noise
 from pallas_kernels.spec.operands import Results
 from pallas_kernels.spec.options import Options
 
-_PART = 32 * RUN  # The tokens of a warp.
-_RACERS, _JUDGES = 128, 512  # The threads of a block in each launch.
+_RACERS, _JUDGES = 128, 256  # The threads of a block in each launch.
 _WIDTHS = range(2**14, 2**18 + 1)
 _MARGIN = 1e-3  # A rough score is within a tenth of this of the exact one.
 _SERIES_BELOW = 2.0**-5
@@ -42,29 +42,33 @@ def _rough_exponential(bits: noise.Words) -> Value:
     return sl.where(u < _SERIES_BELOW, u * (1 + u * (0.5 + u * (1 / 3))), sl.fast_log2(1 - u) * -math.log(2))
 
 
-def _rough_luck(key: noise.Words, start: Value) -> list[Value]:
-    """-log(q) for a run of tokens, as `noise.exponential` defines q."""
-    group, luck = noise.group_bits(key, start // noise.GROUP), []
-    least = _rough_exponential(group) * (1 / noise.GROUP)
-    for token in (start.view(U32) + i for i in range(RUN)):
-        excess = _rough_exponential(noise.token_bits(key, token))
-        luck.append(sl.fast_log2(sl.where(noise.is_least(group, token), least, least + excess)) * -math.log(2))
+def _rough_luck(key: noise.Words, lane: Value, starts: list[Value]) -> list[Value]:
+    """-log(q) for runs of tokens, as `noise.exponential` defines q. Lane i hashes group i of the warp's part."""
+    group = noise.group_bits(key, (starts[0] - lane * RUN) // noise.GROUP + lane)
+    least_of_group, luck = _rough_exponential(group) * (1 / noise.GROUP), []
+    for run, start in enumerate(starts):
+        owner = (32 * run + lane) // GROUP_LANES
+        least, low_bits = sl.shuffle(least_of_group, owner), sl.shuffle(group[1], owner)
+        for token in (start.view(U32) + i for i in range(RUN)):
+            excess, is_least = _rough_exponential(noise.token_bits(key, token)), noise.is_least((None, low_bits), token)
+            luck.append(sl.fast_log2(sl.where(is_least, least, least + excess)) * -math.log(2))
     return luck
 
 
 def _race_part(team: Team, request: Value, block: Value, options: Options) -> None:
+    """A warp's *part* is one tile."""
     first, part = sl.constant(0, I32), block * team.layout.warps + team.warp
-    start = part * _PART + team.lane * RUN
-    pending = ProcessedLogits(RawLogits(team, request, first, options.vocab), None).read(start, RUN)
-    rules = Rules.read(team.operands, request, options)
-    luck, given = _rough_luck(draw_key(team.operands, request, first, options.purpose), start), pending()
+    starts, source = Tile(team, part).starts, ProcessedLogits(RawLogits(team, request, first, options.vocab), None)
+    in_flight, rules = [source.read(start, RUN) for start in starts], Rules.read(team.operands, request, options)
+    luck = _rough_luck(draw_key(team.operands, request, first, options.purpose), team.lane, starts)
+    given = [x for finish in in_flight for x in finish()]
 
     values, weights = [sl.flush(sl.without_nan(x)) for x in given], Softmax(rules.scale)
     top = weights.top = order.warp_max(sl.tree(sl.maximum, values))
     keeps_one = rules.greedy | (top == math.inf)
     scores = [sl.where(keeps_one, x, weights.log(x) + lucky) for x, lucky in zip(values, luck, strict=True)]
     best = order.warp_max(sl.tree(sl.maximum, scores))
-    ids = [(start + i).view(U32) for i in range(RUN)]
+    ids = [(start + i).view(U32) for start in starts for i in range(RUN)]
     token = ~sl.warp_reduce(
         "max", sl.tree(sl.maximum, [sl.where(s == best, ~i, 0) for s, i in zip(scores, ids, strict=True)])
     )
@@ -85,9 +89,9 @@ def _race_exactly(team: Team, request: Value, options: Options, weights: Softmax
         part = sl.tree(sl.maximum, [sl.where(turn == i, part, -1) for i, part in enumerate(parts)])
         lanes = Var(sl.ballot(part >= 0))
         for _ in sl.repeat_while(lambda: lanes != 0):  # noqa: B023
-            start = sl.shuffle(part, sl.trailing_zeros(lanes)) * _PART
+            start = sl.shuffle(part, sl.trailing_zeros(lanes)) * team.layout.tile
             lanes.set(lanes & (lanes - 1))
-            for token in sl.loop(start + team.lane, start + _PART, 32):
+            for token in sl.loop(start + team.lane, start + team.layout.tile, 32):
                 x = sl.flush(sl.without_nan(source.read(token, 1)()[0]))
                 score = weights.log(x) - sl.log(noise.exponential(sl, key, token, F32))
                 for word, value in zip(
@@ -135,8 +139,11 @@ def serves(plan: Plan) -> bool:
 
 
 def plan_lone_row(plan: Plan, outputs: Results[ArraySpec]) -> None:
-    width, blocks = plan.operands.shape[-1], ceil_div(plan.options.vocab, _RACERS * RUN)
+    """Hashing sets the time, so every multiprocessor gets at most one block if it can."""
+    width, vocab = plan.operands.shape[-1], plan.options.vocab
+    height = min(FULL_HEIGHT, ceil_div(vocab, _RACERS * RUN * plan.card.multiprocessors))
+    blocks = ceil_div(vocab, _RACERS * RUN * height)
     parts = Results(parts=ArraySpec((1, blocks * _RACERS // 32, 4), F32))
-    plan.launch("race_parts", _race_part, parts, Layout(width, FULL_HEIGHT, 1, _RACERS), lambda _: {}, teams=blocks)
+    plan.launch("race_parts", _race_part, parts, Layout(width, height, 1, _RACERS), lambda _: {}, teams=blocks)
     memory = {"block_exchange": Allocation(2 * EXCHANGE_PAIRS * _JUDGES // 32, U64)}
-    plan.launch("judge_parts", _judge, outputs, Layout(width, FULL_HEIGHT, 1, _JUDGES), lambda _: memory)
+    plan.launch("judge_parts", _judge, outputs, Layout(width, height, 1, _JUDGES), lambda _: memory)

@@ -1,4 +1,4 @@
-"""The exact logits of the tokens that the screen left. It leaves the others unwritten, for a mask to hide."""
+"""The exact logits of the tokens that the screen left. The others are copied, or left for a mask to hide."""
 
 from __future__ import annotations
 
@@ -10,12 +10,24 @@ from pallas_kernels.block.layout import ceil_div
 from pallas_kernels.load.dot import dot
 from pallas_kernels.simt import language as sl
 from pallas_kernels.simt.kernel import Kernel, Thread
-from pallas_kernels.simt.language import F32, U32, Var
+from pallas_kernels.simt.language import F32, U32, Value, Var
 from pallas_kernels.simt.memory import ArraySpec
 
 _WARPS = 8  # In a block.
 _MOST_TEAMS = 16  # Of 32 warps, for each row.
 _WORDS_IN_FLIGHT = 10
+
+
+def _copy_others(thread: Thread, row: Value, places: list[Value], words: list[Value]) -> None:
+    """A warp takes the tokens of `words` whose bits are clear."""
+    others, lane = thread.arrays["others"], thread.index % 32
+    tokens = [place * 32 + lane for place in places]
+    live = [
+        (token < others.shape[1]) & (word >> lane.view(U32) & 1 == 0) for token, word in zip(tokens, words, strict=True)
+    ]
+    values = [others.at(row).load(token, where=copies) for token, copies in zip(tokens, live, strict=True)]
+    for token, x, copies in zip(tokens, values, live, strict=True):
+        thread.arrays["logits"].at(row).store(token, x, where=copies)
 
 
 def _rescore(thread: Thread, teams: int) -> None:
@@ -27,6 +39,10 @@ def _rescore(thread: Thread, teams: int) -> None:
     for first in sl.loop(team * 32, words, stride * in_flight):
         places = [first + lane + i * stride for i in range(in_flight)]
         loaded = [arrays["candidates"].at(row).load(place, where=place < words).view(U32) for place in places]
+        if "others" in arrays:
+            _copy_others(
+                thread, row, [first + bit + i * stride for i in range(in_flight)], [sl.shuffle(x, bit) for x in loaded]
+            )
         mine = Var(sl.tree(operator.or_, [(word >> bit.view(U32) & 1) << i for i, word in enumerate(loaded)]))
         for _ in sl.repeat_while(lambda: sl.ballot(mine != 0) != 0):  # noqa: B023
             owner = sl.trailing_zeros(sl.ballot(mine != 0))
@@ -38,8 +54,8 @@ def _rescore(thread: Thread, teams: int) -> None:
 
 
 def rescore_kernels(arrays: Mapping[str, ArraySpec]) -> list[Kernel]:
-    """From `hidden`, `weight`, any `bias`, and the bits `candidates`, of which none may lie past V, to `logits`."""
+    """From `hidden`, `weight`, any `bias` and `others`, and the bits `candidates`, all below V, to `logits`."""
     (rows, words), vocab = arrays["candidates"].shape, arrays["weight"].shape[0]
-    teams, logits = min(_MOST_TEAMS, ceil_div(words, 32)), ArraySpec((rows, vocab), F32, scratch=True)
+    teams, logits = min(_MOST_TEAMS, ceil_div(words, 32)), ArraySpec((rows, vocab), F32, scratch="others" not in arrays)
     body, tasks = functools.partial(_rescore, teams=teams), rows * teams * 32 // _WARPS
     return [Kernel("rescore", body, dict(arrays), {"logits": logits}, {}, tasks, cluster=1, threads=32 * _WARPS)]

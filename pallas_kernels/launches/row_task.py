@@ -7,7 +7,16 @@ import functools
 import math
 import operator
 
-from pallas_kernels.block.layout import RUN, SMALL_K, Layout, Stage, ceil_div, choose_layout, scan_layout
+from pallas_kernels.block.layout import (
+    RUN,
+    SMALL_K,
+    Layout,
+    Stage,
+    ceil_div,
+    choose_layout,
+    scan_layout,
+    usable_multiprocessors,
+)
 from pallas_kernels.block.planning import Memory, Plan, Work
 from pallas_kernels.block.tiles import Runs, Tile, own_tiles
 from pallas_kernels.load.adjustments import Adjustments
@@ -168,7 +177,8 @@ def _is_heavy(plan: Plan, is_sequential: bool) -> bool:
     aligned = math.gcd(logits.alignment, logits.shape[-1] * logits.dtype.itemsize) >= 16
     if options.reports("raw") or not aligned or operands.bias is not None or Adjustments.wanted(operands):
         return True
-    if operands.soft_cap is not None or operands.top_n_sigma is not None:
+    shares_multiprocessors = 8 * math.prod(operands.shape[:2]) > usable_multiprocessors(plan.card, clustered=True)
+    if (operands.soft_cap is not None or operands.top_n_sigma is not None) and shares_multiprocessors:
         return True
     # Even the plainest sequential verification has few registers to spare.
     return is_sequential and (operands.mask is not None or options.method != "token" or options.noise_dtype != F32)

@@ -9,7 +9,7 @@ from pallas_kernels.simt import language as sl
 from pallas_kernels.simt.language import F32, Value, Var
 from pallas_kernels.simt.memory import Pointer
 
-_RUN, _RUNS_IN_FLIGHT = 8, 4
+_RUN, _RUNS_IN_FLIGHT = 8, 8
 
 
 def dot(weights: Pointer, state: Pointer, depth: int, lane: Value) -> Value:

@@ -26,6 +26,7 @@ class ArraySpec:
       folded: the first axis is really two. Its index i takes i % period steps of its stride, and i // period jumps.
       by_value: a scalar whose bits take the place of its address. Only a direct launch can pass one.
       scratch: an output for a later launch, parts of which may be left unwritten.
+      streamed: an input that is read once, and should not push others out of the first-level cache.
       in_place: an input that the kernel also writes. Only a direct launch can pass one.
     """
 
@@ -37,6 +38,7 @@ class ArraySpec:
     scratch: bool = False
     in_place: bool = False
     folded: bool = False
+    streamed: bool = False
 
     def stride_names(self, name: str) -> list[str]:
         """The arguments, passed by value, that follow the array `name`."""

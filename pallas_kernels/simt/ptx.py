@@ -143,8 +143,9 @@ class PtxEmitter(abc.ABC):
         return self.asm("mapa.shared::cluster.u32 $0, $1, $2;", [I32], [address, peer], ordered=False)[0]
 
     def load_global(self, name: str, address: Raw, width: int, where: Raw, fill: int) -> list[Raw]:
-        in_place = name in self.kernel.inputs and self.kernel.inputs[name].in_place
-        return self._load("global" if in_place else "global.nc", address, width, where, fill)
+        spec = {**self.kernel.outputs, **self.kernel.inputs}[name]
+        space = "global" if spec.in_place else "global.nc" + ".L1::no_allocate.L2::128B" * spec.streamed
+        return self._load(space, address, width, where, fill)
 
     def store_global(self, name: str, address: Raw, width: int, words: list[Raw], where: Raw) -> None:
         # Wide stores are whole rows, which should not push the logits out of the cache.

@@ -81,6 +81,7 @@ def escapes(layer, hidden, implementation):
             (ordinary, 300, 2200, 3, jnp.bfloat16),
             (ordinary, 33, 1, 1, np.float16),
             (ordinary, 64, 128, 41, np.float16),
+            (aligned, 70, 512, 8, np.float32),
             (cancelling, 100, 512, 4, np.float32),
             (lookalikes, 100, 64, 4, np.float32),
             (faint, 40, 64, 7, np.float32),
@@ -168,7 +169,7 @@ def test_the_layer_shares_the_weights_and_adds_a_byte_for_each():
         (8, 2**17, SamplingParams(0.9), dict(max_kept=3), "need many"),
         (8, 2**17, SamplingParams(0.9, 50), dict(num_logprobs=0), "needs every logit"),
         (8, 2**17, SamplingParams(), dict(implementation="xla"), "only in the GPU kernels"),
-        (33, 2**17, SamplingParams(), {}, "1 to 32 rows"),
+        (33, 2**17, SamplingParams(), {}, "1 to 16 rows"),
         (8, 2**10, SamplingParams(), {}, "the layer has fewer"),
     ],
 )
@@ -206,3 +207,20 @@ BAD_CALLS = {
 def test_a_bad_call_is_named(message):
     with pytest.raises((TypeError, ValueError), match=message):
         BAD_CALLS[message]()
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("kind", [ordinary, extreme])
+def test_a_first_exact_round_leaves_fewer_tokens_and_changes_none(implementation, monkeypatch, kind):
+    (layer, hidden), batch = make(kind, 1100, 2048, 16, bias=True), mixed_batch(3, 16, 1100, extras=("history", "bits"))
+    arguments, options = (KEY, hidden, layer, batch.params), dict(implementation=implementation, **batch.options)
+
+    def run():
+        left = jsampler.unpack_mask(jsampler.screen_candidates(*arguments, **options), 1100).sum()
+        return left, jsampler.sample_from_hidden(*arguments, screen=True, **options)
+
+    tight, ours = run()
+    monkeypatch.setattr("jsampler._core.screening._DEEP", 4096)
+    loose, expected = run()
+    assert_same(ours, expected)
+    assert tight < loose or kind is extreme

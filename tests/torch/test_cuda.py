@@ -6,7 +6,6 @@ import os
 import subprocess
 import sys
 
-import jax
 import pytest
 
 import jsampler
@@ -51,13 +50,7 @@ def test_the_race_shows_when_the_direct_ordering_is_removed(monkeypatch):
 
 
 def test_the_race_shows_when_the_dlpack_ordering_is_removed(monkeypatch):
-    idle, ordered = torch.cuda.Stream(), jax.dlpack.from_dlpack
-
-    def unordered(tensor):
-        with torch.cuda.stream(idle):
-            return ordered(tensor)
-
-    monkeypatch.setattr(jax.dlpack, "from_dlpack", unordered)
+    monkeypatch.setattr(jt.dlpack.Lane, "hold_back", lambda *_: None)
     with jt.force_dlpack():
         assert sample_between_writes() == {1}
 
@@ -69,6 +62,23 @@ def test_the_stream_waits_for_a_slow_dlpack_call():
         tokens = jt.sample(0, logits, params, implementation="xla").tokens
         logits.zero_()
         assert tokens.tolist() == expected
+
+
+def test_staged_arguments_are_not_overwritten_while_the_gpu_lags():
+    logits, seeds = torch.randn(ROWS, VOCAB, device="cuda"), torch.arange(ROWS, device="cuda")
+
+    def steps(streams):
+        tokens = []
+        for position in range(24):
+            with torch.cuda.stream(streams[position % len(streams)]):
+                torch.cuda._sleep(DELAY // 100 * (position < 2))
+                tokens.append(jt.sample(seeds + position, logits, position=position).tokens)
+        torch.cuda.synchronize()
+        return torch.stack(tokens).tolist()
+
+    expected, streams = steps([torch.cuda.current_stream()]), [torch.cuda.Stream(), torch.cuda.Stream()]
+    with jt.force_dlpack():
+        assert steps(streams) == steps(streams) == expected
 
 
 def test_graph_replay_equals_the_eager_sequence():
@@ -104,12 +114,13 @@ def test_what_cannot_be_captured_raises(options, message):
         jt.sample(0, logits + 1, **options)
 
 
-def test_threads_on_their_own_streams():
+@pytest.mark.parametrize("route", [contextlib.nullcontext, jt.force_dlpack])
+def test_threads_on_their_own_streams(route):
     logits = torch.randn(ROWS, VOCAB, device="cuda")
     expected = [jt.sample(seed, logits, position=199).tokens.tolist() for seed in range(4)]
 
     def work(seed):
-        with torch.cuda.stream(torch.cuda.Stream()) if seed else contextlib.nullcontext():
+        with torch.cuda.stream(torch.cuda.Stream()) if seed else contextlib.nullcontext(), route():
             return [jt.sample(seed, logits, position=position).tokens for position in range(200)][-1].tolist()
 
     with concurrent.futures.ThreadPoolExecutor(4) as pool:

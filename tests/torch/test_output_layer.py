@@ -27,7 +27,8 @@ def make(device, rows, kind=ordinary, dtype=np.float32, vocab=700):
     ("rows", "kind", "dtype"),
     [(11, ordinary, jnp.bfloat16), *thorough((1, ordinary, np.float16), (35, lookalikes, np.float32))],
 )
-def test_the_result_is_that_of_sample(device, rows, kind, dtype):
+def test_the_result_is_that_of_sample(device, monkeypatch, rows, kind, dtype):
+    monkeypatch.setattr("jsampler._core.screening.tightens", lambda *_: rows > 30)
     linear, layer, hidden, logits = make(device, rows, kind, dtype)
     batch = mixed_batch(rows, rows, 700, extras=("history", "sparse", "bool"))
     seeds, params, options = tensor(batch.seeds, device), tensor(batch.params, device), batch.options

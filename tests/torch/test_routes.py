@@ -273,3 +273,10 @@ def test_a_long_list_of_logprobs_for_drafts(device, implementation):
         *tensor((batch.seeds, *arguments), device), num_logprobs=1200, implementation=implementation
     )
     assert_same(host(ours), jsampler.rejection_sample(batch.keys, *arguments, num_logprobs=1200, implementation="xla"))
+
+
+def test_a_first_call_in_inference_mode_spoils_no_later_one(device):
+    logits, seeds = torch.randn(3, 41, device=device), torch.arange(3, device=device)
+    with torch.inference_mode():
+        first = jt.sample(seeds, logits, position=1).tokens
+    assert torch.equal(jt.sample(seeds, logits, position=1).tokens, first)

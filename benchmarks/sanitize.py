@@ -35,6 +35,7 @@ from pallas_kernels.spec.options import Options
 _IMPLEMENTATION = flags.DEFINE_enum("implementation", "pallas", ["pallas", "interpret"], "What to run.")
 _ONLY = flags.DEFINE_string("only", "", "Runs the calls whose '<name> V=<vocab>' has this regex.")
 
+_SHORT = 2048
 
 Job = tuple[str, Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
@@ -59,6 +60,8 @@ def _calls(vocab: int, batch: int = len(cases.FILTERS)) -> Iterator[Job]:
     more = params.replace(top_n_sigma=2.0, soft_cap=30.0, compound_penalty=1.1)
     yield "more samplers", partial(jsampler.sample, order="joint"), (key, one, more), rich
     yield "many logprobs", partial(jsampler.sample, num_logprobs=-1), (key, one, params), {}
+    repeated = np.tile(ids % 100, 50), np.tile(np.round(u[:, :9]), 50)
+    yield "repeated bias ids", jsampler.sample, (key, one, params.replace(soft_cap=30.0)), {"bias": repeated}
     yield "lone row", jsampler.sample, (key, one[0]), {"mask": u[0] > 0.1}
     yield "kept ids", partial(jsampler.sample, max_kept=130), (key, one, params), {}
     yield "topk_gumbel_sample", jsampler.topk_gumbel_sample, (one, u, params.top_k), {}
@@ -68,6 +71,8 @@ def _calls(vocab: int, batch: int = len(cases.FILTERS)) -> Iterator[Job]:
     yield "verify, token", jsampler.rejection_sample, (key, x, drafts, u[:, None], params), {}
     layer, screened = jsampler.prepare_output_layer(u.T, bias=u[0]), partial(jsampler.sample_from_hidden, screen=True)
     yield "output layer", screened, (key, u[:, :batch], layer, params), rich
+    if vocab == _SHORT:
+        yield from _on_a_deep_layer(rng, key, params, ids)
     yield from _with_hostile_indices(x, params, rich)
     shard = {
         "logits": one[:, None],
@@ -82,6 +87,20 @@ def _calls(vocab: int, batch: int = len(cases.FILTERS)) -> Iterator[Job]:
     yield "shard, measure", partial(_launch, shards.plan_measure), (measured,), {}
     raced = {**measured, "cut_levels": cuts[..., 0], "cut_ids": ids[:, :1]}
     yield "shard, race", partial(_launch, shards.plan_race), (raced,), {}
+
+
+def _on_a_deep_layer(rng: np.random.Generator, key: Any, params: Any, ids: np.ndarray) -> Iterator[Job]:
+    """Some `ids` lie outside the layer."""
+    weight, hidden = (rng.normal(size=(rows, 3077)).astype(np.float16) / 8 for rows in (1000, len(ids)))
+    screened = functools.partial(jsampler.sample_from_hidden, screen=True)
+    yield "output layer, two rounds", screened, (key, hidden, jsampler.prepare_output_layer(weight), params), {}
+
+    def gradients(*layer: jax.Array, implementation: Any) -> Any:
+        kept = jsampler.KeptIds(ids, np.arange(len(ids)))
+        score = functools.partial(jsampler.kept_logprobs, tokens=ids, kept=kept, implementation=implementation)
+        return jax.grad(lambda *arrays: score(*arrays).sum(), (0, 1))(*layer)
+
+    yield "kept gradients", gradients, (hidden, weight), {}
 
 
 def _with_hostile_indices(x: np.ndarray, params: jsampler.SamplingParams, tables: dict[str, Any]) -> Iterator[Job]:
@@ -149,7 +168,7 @@ def main(_: list[str]) -> None:
         jax.tree.map(np.testing.assert_array_equal, run(*args, **kwargs), run(*args, **kwargs))
         return {"call": name, "V": vocab, "repeats": "identical"}
 
-    jobs = [(vocab, *call) for vocab in (2048, 20_001) for call in _calls(vocab)]
+    jobs = [(vocab, *call) for vocab in (_SHORT, 20_001) for call in _calls(vocab)]
     jobs += [(vocab, *_sequential(batch, vocab)) for batch, vocab in ((22, 120_000), (133, 20_000))]
     # Without clusters, such a row takes two launches, and with every option it spills out of shared memory.
     jobs += [(2**18, *call) for call in _calls(2**18, batch=2) if call[0] in ("draft", "verify, token")]

@@ -11,7 +11,7 @@ from pallas_kernels.spec.screen import MAX_DEPTH
 
 # Where the screen pays on an H100. It adds four launches, and saves a byte for each weight of two.
 _MOST_ROWS, _FEWEST_WEIGHTS, _LARGEST_K, _LEAST_MIN_P = 16, 2**27, 256, 1e-3
-_DEEP, _MANY_VALUES = 2048, 2**14  # Of H and of all the states, from which a first exact round pays.
+_DEEP, _MANY_VALUES = 3072, 2**14  # Of H and of all the states, from which a first exact round pays.
 
 _FLOATS = ("float32", "bfloat16", "float16")
 _SHARED = {"vocab_size": None, "order": "vllm", "noise_dtype": "float32", "implementation": None}

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from jsampler._backends.interface import Backend, Runner
-from jsampler._core.call import Call, Spec, View
+from jsampler._core.call import Call, Shape, Spec, View
 from jsampler.torch import dlpack, staging
 from jsampler.torch.tensors import as_operand, torch_dtype
 from pallas_kernels.spec.operands import Operands, Results
@@ -50,11 +50,15 @@ def _small_results(call: Call) -> list[tuple[str, Spec]]:
 
 
 @functools.cache
-def _program(call: Call, backend: Backend[jax.Array], names: tuple[str, ...]) -> Callable[..., list[jax.Array]]:
-    """From the operands `names` to the results that are whole rows, and then all the others as one array of words."""
+def _program(call: Call, backend: Backend[jax.Array], rests: tuple[tuple[str, Shape], ...]) -> Callable[..., Any]:
+    """From the operands to the results that are whole rows, and then all the others as one array of words.
+
+    `rests` has each operand's name, and its shape after the first axis.
+    """
 
     def program(*arrays: jax.Array) -> list[jax.Array]:
-        operands = Operands.of(dict(zip(names, arrays, strict=True))).map(_key_words)
+        named = {name: x.reshape(len(x), *rest) for (name, rest), x in zip(rests, arrays, strict=True)}
+        operands = Operands.of(named).map(_key_words)
         results = backend.build(call, operands)(operands).named
         wide = [results[entry.name] for entry, spec in call.results.items() if entry.is_by_token(spec.dtype)]
         small = [jax.lax.bitcast_convert_type(results[name], jnp.int32).ravel() for name, _ in _small_results(call)]
@@ -64,79 +68,85 @@ def _program(call: Call, backend: Backend[jax.Array], names: tuple[str, ...]) ->
     return jax.jit(program)
 
 
-class _Crossing:
-    """A call with known shapes and strides."""
+class _Operand:
+    """How a tensor becomes an operand. It crosses without its unit axes, so most tensors need no new view."""
 
-    def __init__(self, call: Call, like: Operands[Any], backend: Backend[jax.Array], why: str) -> None:
-        self.call, self.device, self.why, self.rows = call, like.main.device, why, call.rows
-        numbers: dict[str, View] = {}
-        staged: dict[str, tuple[View, torch.Size | None]] = {}
-        lent = dict(staged)
-        for name, view in call.views.named.items():
-            if not isinstance(given := like.named[view.source], Tensor):
-                numbers[name] = view
-                continue
-            way = view, self._shape_in_place(given, view)
-            is_small = view is not call.views.main and 0 < self._operand(given, *way).nbytes <= staging.MOST_BYTES
-            (staged if is_small else lent)[name] = way
-        self.numbers, self.staged, self.lent = [*numbers.values()], [*staged.values()], [*lent.values()]
-        self.stages: weakref.WeakKeyDictionary[dlpack.Lane, staging.Stage] = weakref.WeakKeyDictionary()
+    def __init__(self, like: Tensor, view: View, batch: Shape) -> None:
+        x, self.view, self.batch = as_operand(like, view, batch), view, batch
+        rows, self.rest = len(x), tuple(x.shape[1:])
+        self.shape = (rows, *[n for n in self.rest if n != 1])
+        self.is_view = x.numel() and x.data_ptr() == like.data_ptr() and x.is_contiguous() and like.is_contiguous()
+        self.padding = 0 if view.batch is None and view.source not in _FLAT_ROWS else bucket(rows) - rows
+        self.size = (rows + self.padding) * math.prod(self.rest) * x.itemsize
 
-        flat = Call(call.function, call.options, (bucket(call.rows),), Operands(), call.results)
-        self.program = _program(flat, backend, (*numbers, *staged, *lent))
-        self.wide = [
-            (e.name, (*call.batch, *spec.shape)) for e, spec in call.results.items() if e.is_by_token(spec.dtype)
-        ]
-        self.small, start = [], 0
+    def __call__(self, values: Mapping[str, Any]) -> Tensor:
+        x = values[self.view.source]
+        x = x if self.is_view else as_operand(x, self.view, self.batch)
+        x = x if x.shape == self.shape else x.detach().reshape(self.shape)
+        if self.padding:  # With real rows, since zeros are a hard case.
+            x = torch.cat([x.detach(), x.detach()[-1:].expand(self.padding, *self.shape[1:])])
+        return x
+
+
+class _Unpacking:
+    """Copies a program's results into tensors of their own, without the padding."""
+
+    def __init__(self, call: Call) -> None:
+        self.rows, self.small, start = call.rows, [], 0
+        self.wide = {e.name: (*call.batch, *x.shape) for e, x in call.results.items() if e.is_by_token(x.dtype)}
         for name, spec in _small_results(call):
             shape, size = (*call.batch, *spec.shape), spec.dtype.itemsize
             place = shape, torch.empty(shape, device="meta").stride(), start // size
             self.small.append((name, torch_dtype(spec.dtype), place))
-            start += flat.rows * math.prod(spec.shape) * size
+            start += bucket(call.rows) * math.prod(spec.shape) * size
 
-    def _shape_in_place(self, given: Tensor, view: View) -> torch.Size | None:
-        """That of the operand, if it is only another view of `given`."""
-        operand = as_operand(given, view, self.call.batch)
-        is_same = operand.data_ptr() == given.data_ptr() and operand.is_contiguous() and given.is_contiguous()
-        return operand.shape if is_same and operand.numel() else None
-
-    def _operand(self, given: Tensor, view: View, shape: torch.Size | None) -> Tensor:
-        x = as_operand(given, view, self.call.batch) if shape is None else given.detach().view(shape)
-        is_by_slot = view.batch is None and view.source not in _FLAT_ROWS
-        if not is_by_slot and (padding := bucket(len(x)) - len(x)):  # With real rows, since zeros are a hard case.
-            x = torch.cat([x, x[-1:].expand(padding, *x.shape[1:])])
-        return x
-
-    def _copied(self, borrowed: list[Tensor]) -> Results[Tensor]:
-        results = {
-            name: x[: self.rows].view(shape).clone() for (name, shape), x in zip(self.wide, borrowed, strict=False)
-        }
+    def __call__(self, borrowed: list[Tensor]) -> Results[Tensor]:
+        results, words = {}, borrowed[-1]
+        for (name, shape), x in zip(self.wide.items(), borrowed, strict=False):
+            results[name] = x[: self.rows].view(shape).clone()
         for name, dtype, place in self.small:
-            results[name] = borrowed[-1].view(dtype).as_strided(*place).clone()
+            results[name] = torch.as_strided_copy(words if dtype is words.dtype else words.view(dtype), *place)
         return Results.of(results)
 
+
+class _Crossing:
+    """A call with known shapes and strides."""
+
+    def __init__(self, call: Call, like: Operands[Any], backend: Backend[jax.Array], why: str) -> None:
+        self.device, self.why, self.unpack = like.main.device, why, _Unpacking(call)
+        numbers: dict[str, View] = {}
+        staged: dict[str, _Operand] = {}
+        lent: dict[str, _Operand] = {}
+        for name, view in call.views.named.items():
+            if not isinstance(given := like.named[view.source], Tensor):
+                numbers[name] = view
+            elif view is call.views.main:
+                main = {name: _Operand(given, view, call.batch)}
+            else:
+                operand = _Operand(given, view, call.batch)
+                (staged if 0 < operand.size <= staging.MOST_BYTES else lent)[name] = operand
+        self.numbers, self.staged, self.lent = [*numbers.values()], [*staged.values()], [*(lent | main).values()]
+        self.stages: weakref.WeakKeyDictionary[dlpack.Lane, staging.Stage] = weakref.WeakKeyDictionary()
+
+        rests = dict.fromkeys(numbers, ()) | {name: x.rest for name, x in (staged | lent | main).items()}
+        flat = Call(call.function, call.options, (bucket(call.rows),), Operands(), call.results)
+        self.program = _program(flat, backend, tuple(rests.items()))
+
     def _stage(self, values: Mapping[str, Any]) -> list[jax.Array]:
-        tensors, lane = (
-            [self._operand(values[view.source], view, shape) for view, shape in self.staged],
-            dlpack.current_lane(self.device),
-        )
+        tensors, lane = [operand(values) for operand in self.staged], dlpack.current_lane(self.device)
         if (stage := self.stages.get(lane)) is None:
             stage = self.stages[lane] = staging.Stage([view.dtype for view in self.numbers], tensors, self.device)
         stage.fill([values[view.source] for view in self.numbers], tensors)
         return stage.arrays
 
     def __call__(self, inputs: Operands[Any]) -> Results[Tensor]:
-        values = inputs.named
         with dlpack.on(self.device, self.why):
-            staged = self._stage(values)
-            tensors = [dlpack.lendable(self._operand(values[view.source], view, shape)) for view, shape in self.lent]
+            arrays = [*self._stage(inputs.named)]
+            *others, main = [dlpack.lendable(operand(inputs.named)) for operand in self.lent]
             # Every copy is queued by now, and a program starts only once all its inputs are ready.
-            lent = [
-                dlpack.to_jax(x, ordered=view is self.call.views.main)
-                for x, (view, _) in zip(tensors, self.lent, strict=True)
-            ]
-            with dlpack.borrowed(self.program(*staged, *lent), self.device) as borrowed:
-                return self._copied(borrowed)
+            arrays += [*(dlpack.to_jax(x, ordered=False) for x in others), dlpack.to_jax(main)]
+            with dlpack.borrowed(self.program(*arrays), self.device) as borrowed:
+                return self.unpack(borrowed)
 
 
 @dataclasses.dataclass(frozen=True)

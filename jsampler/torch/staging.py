@@ -40,4 +40,4 @@ class Stage:
         self._layout.pack_into(self._bytes.data, 0, *numbers)
         self._numbers.copy_(self._host, non_blocking=True)  # CUDA takes its own copy of pageable memory at once.
         for place, tensor in zip(self._tensors, tensors, strict=True):
-            place.copy_(tensor)
+            place.copy_(tensor.detach() if tensor.requires_grad else tensor)

@@ -12,7 +12,7 @@ import numpy as np
 from jsampler.xla.order import LAST_ID, select
 from pallas_kernels.spec.options import LEAST_EXPONENT
 
-_STRIPS = 32
+_STRIPS = 16
 
 
 class Normaliser(NamedTuple):

@@ -129,6 +129,11 @@ def usable_multiprocessors(card: Card, clustered: bool) -> int:
     return int(_CLUSTERS_FILL * card.multiprocessors) if clustered else card.multiprocessors
 
 
+def has_room(card: Card, teams: int) -> bool:
+    """Whether that many full clusters leave each block a multiprocessor, and so all the registers that it wants."""
+    return teams * _PORTABLE_CLUSTER <= usable_multiprocessors(card, clustered=True)
+
+
 def _fewest_blocks(card: Card, width: int) -> int:
     """The cluster that a row needs for its summary to leave room for a second block."""
     blocks = ceil_div(int(width * _BYTES_PER_TOKEN), card.shared_bytes)

@@ -19,7 +19,7 @@ from pallas_kernels.spec.screen import DEPTH_STEP, HUGE_NORM, LOW_PLANE, MOST, T
 
 _STATE_THREADS, _PRODUCT_THREADS = 512, 128
 _MOST_STATES = 32  # That a warp multiplies at once.
-_FEW_STATES = 8
+_FEW_STATES = 16
 
 
 class _Share(NamedTuple):

@@ -13,7 +13,7 @@ import dataclasses
 import math
 
 from pallas_kernels.block.card import Card
-from pallas_kernels.block.layout import Layout, choose_layout
+from pallas_kernels.block.layout import Layout, choose_layout, has_room
 from pallas_kernels.block.planning import Memory, Plan
 from pallas_kernels.block.team import Team
 from pallas_kernels.launches.draft_softmax import plan_draft_softmax
@@ -83,13 +83,14 @@ def _score(team: Team, request: Value, draft_index: Value, options: Options) -> 
 def _plan_residuals(plan: Plan) -> None:
     """About one of a request's teams has work to do."""
     requests, rows, width = plan.operands.shape
-    layout = choose_layout(plan.card, requests, width, plan.options.vocab, heavy=True)
+    heavy = not has_room(plan.card, requests * (rows - 1))
+    layout = choose_layout(plan.card, requests, width, plan.options.vocab, heavy=heavy)
 
     def memory(layout: Layout) -> Memory:
         return layout.row_memory(selects=False) | Adjustments.memory(layout, plan.operands)
 
     outputs = Results(residuals=ArraySpec((requests, rows - 1, 2), F32))
-    plan.launch("race_residual", race_residual, outputs, layout, memory, teams=rows - 1, heavy=True)
+    plan.launch("race_residual", race_residual, outputs, layout, memory, teams=rows - 1, heavy=heavy)
 
 
 def _plan_decision(plan: Plan) -> None:

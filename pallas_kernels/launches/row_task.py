@@ -14,8 +14,8 @@ from pallas_kernels.block.layout import (
     Stage,
     ceil_div,
     choose_layout,
+    has_room,
     scan_layout,
-    usable_multiprocessors,
 )
 from pallas_kernels.block.planning import Memory, Plan, Work
 from pallas_kernels.block.tiles import Runs, Tile, own_tiles
@@ -177,8 +177,8 @@ def _is_heavy(plan: Plan, is_sequential: bool) -> bool:
     aligned = math.gcd(logits.alignment, logits.shape[-1] * logits.dtype.itemsize) >= 16
     if options.reports("raw") or not aligned or operands.bias is not None or Adjustments.wanted(operands):
         return True
-    shares_multiprocessors = 8 * math.prod(operands.shape[:2]) > usable_multiprocessors(plan.card, clustered=True)
-    if (operands.soft_cap is not None or operands.top_n_sigma is not None) and shares_multiprocessors:
+    has_more_steps = operands.soft_cap is not None or operands.top_n_sigma is not None
+    if has_more_steps and not has_room(plan.card, math.prod(operands.shape[:2])):
         return True
     # Even the plainest sequential verification has few registers to spare.
     return is_sequential and (operands.mask is not None or options.method != "token" or options.noise_dtype != F32)
@@ -214,6 +214,9 @@ def launch_on_rows(
         heavy=heavy,
         is_sequential=is_sequential,
     )
+    if layout.blocks == teams == 1 and plan.operands.logits.dtype == F32 and not (heavy or is_sequential):
+        # With a block for every multiprocessor, their own loads keep the memory busy, and a prefetch only slows them.
+        layout = dataclasses.replace(layout, ahead=0) if requests > plan.card.multiprocessors else layout
     hands_over = plan.operands.top_n_sigma is None  # A summary holds no deviation.
     if scan_alone and hands_over and (first := scan_layout(plan.card, requests * teams, layout)):
         handover = ArraySpec((requests, rows, summary.size(layout, len(scanned))), U32, scratch=True)

@@ -24,8 +24,8 @@ from pallas_kernels.select.weights import Proportional
 from pallas_kernels.simt import language as sl
 from pallas_kernels.simt.language import BOOL, F32, I32, U32, U64, Value, Var
 
-# The winning score is log(mass) - log(Exp(1)), so it is more than this far below log(mass) once in 3,000 draws.
-_SHORTFALL = math.log(8)
+# The winning score is log(mass) - log(Exp(1)), so it is more than this far below log(mass) once in 150 draws.
+_SHORTFALL = math.log(5)
 _STEP_DOWN, _STEPS_DOWN = 3.0, 2  # How the threshold falls while nobody has run, before it is dropped altogether.
 
 

@@ -81,7 +81,7 @@ def escapes(layer, hidden, implementation):
             (ordinary, 300, 2200, 3, jnp.bfloat16),
             (ordinary, 33, 1, 1, np.float16),
             (ordinary, 64, 128, 41, np.float16),
-            (aligned, 70, 512, 8, np.float32),
+            (aligned, 70, 512, 11, np.float32),
             (cancelling, 100, 512, 4, np.float32),
             (lookalikes, 100, 64, 4, np.float32),
             (faint, 40, 64, 7, np.float32),
@@ -212,7 +212,7 @@ def test_a_bad_call_is_named(message):
 @pytest.mark.thorough
 @pytest.mark.parametrize("kind", [ordinary, extreme])
 def test_a_first_exact_round_leaves_fewer_tokens_and_changes_none(implementation, monkeypatch, kind):
-    (layer, hidden), batch = make(kind, 1100, 2048, 16, bias=True), mixed_batch(3, 16, 1100, extras=("history", "bits"))
+    (layer, hidden), batch = make(kind, 1100, 3072, 16, bias=True), mixed_batch(3, 16, 1100, extras=("history", "bits"))
     arguments, options = (KEY, hidden, layer, batch.params), dict(implementation=implementation, **batch.options)
 
     def run():

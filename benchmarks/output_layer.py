@@ -19,7 +19,7 @@ _MODELS = flags.DEFINE_list(
 )
 _DRAWS = flags.DEFINE_integer("draws", 1_000_000, "For each model, shared among the settings.")
 _DEPTHS = flags.DEFINE_list("depths", ["1024", "4096"], "H of the random layers that are timed.")
-_BATCHES = flags.DEFINE_list("batches", ["1", "8", "32", "256"], "Rows in a timed call.")
+_BATCHES = flags.DEFINE_list("batches", ["1", "8", "16", "32", "256"], "Rows in a timed call.")
 _VOCAB = flags.DEFINE_integer("vocab", 151_936, "V of the random layers.")
 _CALLS = flags.DEFINE_integer("calls", 20, "Calls in a timing.")
 
@@ -30,6 +30,7 @@ _SETTINGS = {
     "min-p=0.05": jt.SamplingParams(cases.TEMPERATURE, min_p=0.05),
     "k=50, p=0.9": jt.SamplingParams(cases.TEMPERATURE, 50, 0.9),
 }
+_SCREENS = {"product": False, "screen": True, "default": None}
 _OPENINGS = [
     "Glaciers move because", "import argparse\n", "My dear aunt,", "How do vaccines work?", "The ferry left before",
     "Step 3. Fold the dough", "Die Stadt liegt am", "Shares fell sharply after", "SELECT name FROM", "Let x be prime.",
@@ -80,11 +81,11 @@ def tokens() -> Iterator[dict[str, Any]]:
         }  # fmt: skip
 
 
-def _draw(screen: bool | None, states: Any, layer: jt.OutputLayer, params: jt.SamplingParams, seed: int) -> Any:
+def _draw(side: str, states: Any, layer: jt.OutputLayer, params: jt.SamplingParams, seed: int) -> Any:
     hidden = states[seed % len(states)]
-    if screen is False:  # As an engine does it today, with logits of the weights' type.
+    if side == "bfloat16 logits":  # As an engine does it today. Their rounding changes some tokens.
         return jt.sample(seed, hidden @ layer.weight.T, params).tokens
-    return jt.sample_from_hidden(seed, hidden, layer, params, screen=screen).tokens
+    return jt.sample_from_hidden(seed, hidden, layer, params, screen=_SCREENS[side]).tokens
 
 
 def speed() -> Iterator[dict[str, Any]]:
@@ -102,8 +103,8 @@ def speed() -> Iterator[dict[str, Any]]:
                 "B": batch,
                 "default": jt.choose_screen(states[0], layer, params)[0],
             }
-            for side, screen in (("product", False), ("screen", True), ("default", None)):
-                call = functools.partial(_draw, screen, states, layer, params)
+            for side in ("bfloat16 logits", *_SCREENS):
+                call = functools.partial(_draw, side, states, layer, params)
                 row[f"{side}, wall us"] = timing.wall_time(call, _CALLS.value)
                 if timing.on_gpu():
                     row[f"{side}, device us"] = sum(timing.kernel_times(call, _CALLS.value).values())

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.cases import WIDE
 
-_CASES = ("k=50 p=0.9", "k=50", "p=0.9", "temperature")
+_CASES = ("k=50 p=0.9", "k=50", "p=0.9", "temperature, truncate=False")
 _COLOURS = {"jsampler": "#1b6ca8", "FlashInfer": "#e09f3e", "vLLM": "#9aa0a6"}
 
 

@@ -25,6 +25,7 @@ from benchmarks import peers, reporting
 from benchmarks.cases import WIDE
 
 _DIRECT = "sample, from PyTorch"
+_PARAMS = jsampler.SamplingParams(top_k=50, top_p=0.9)  # Without a filter, less would be compiled.
 
 
 def _first_call(name: str, batch: int, vocab: int, cache: str) -> float:
@@ -35,10 +36,12 @@ def _first_call(name: str, batch: int, vocab: int, cache: str) -> float:
     history, probs = jsampler.History.from_tokens(drafts, None, vocab), target[:, :4]
     calls: dict[str, Any] = {
         "topk_gumbel_sample": lambda: jsampler.topk_gumbel_sample(x, x),
-        "sample": lambda: jsampler.sample(key, x),
-        "sample, all options": lambda: jsampler.sample(key, x, history=history, mask=history.seen, num_logprobs=5),
-        "draft": lambda: jsampler.draft(key, x),
-        "rejection_sample": lambda: jsampler.rejection_sample(key, target, drafts, probs),
+        "sample": lambda: jsampler.sample(key, x, _PARAMS),
+        "sample, all options": lambda: jsampler.sample(
+            key, x, _PARAMS, history=history, mask=history.seen, num_logprobs=5
+        ),
+        "draft": lambda: jsampler.draft(key, x, _PARAMS),
+        "rejection_sample": lambda: jsampler.rejection_sample(key, target, drafts, probs, _PARAMS),
     }
     jax.block_until_ready((history, probs))
     start = time.perf_counter()
@@ -55,7 +58,7 @@ def _first_direct_call(name: str, batch: int, vocab: int, cache: str) -> float:
     x = torch.zeros(batch, vocab, device="cuda")
     torch.cuda.synchronize()
     start = time.perf_counter()
-    jt.sample(0, x).tokens.tolist()
+    jt.sample(0, x, _PARAMS).tokens.tolist()
     return time.perf_counter() - start
 
 

@@ -232,7 +232,8 @@ def test_a_call_lowers_to_kernels_and_nothing_else(with_mosaic, vocab, dtype, x6
                 function = functools.partial(function, noise_dtype=jnp.float64)
             text = jax.jit(function).trace(*args, **kwargs).lower(lowering_platforms=("cuda",)).as_text()
             assert text.count("@mosaic_gpu_v2") == launches
-            assert set(re.findall(r"stablehlo\.(\w+)", text)) <= {"custom_call", "constant", "reshape", "mesh"}
+            no_work = {"constant", "reshape", "mesh", "optimization_barrier"}
+            assert set(re.findall(r"stablehlo\.(\w+)", text)) - no_work == {"custom_call"}
 
 
 def test_a_lowered_call_does_not_depend_on_what_was_lowered_before(with_mosaic):

@@ -24,6 +24,7 @@ _VOCAB = flags.DEFINE_integer("vocab", 151_936, "V of the random layers.")
 _CALLS = flags.DEFINE_integer("calls", 20, "Calls in a timing.")
 
 _DEVICE, _BATCH = "cuda" if torch.cuda.is_available() else "cpu", 256
+_ROUNDING = 2.0**-15  # Four float32 steps at GPT-2's logits, which lie near -100.
 _SETTINGS = {
     "greedy": jt.SamplingParams(0.0),
     "temperature": jt.SamplingParams(cases.TEMPERATURE),
@@ -62,22 +63,33 @@ def random_layer(depth: int, alike: bool = False) -> tuple[jt.OutputLayer, torch
     return jt.prepare_output_layer(weight), torch.randn(4 * _BATCH, depth, device=_DEVICE, dtype=torch.bfloat16)
 
 
+def _beyond_rounding(seed: int, logits: Any, params: jt.SamplingParams, ours: Any, theirs: Any) -> int:
+    """How many rows still differ when the two tokens' logits each move by `_ROUNDING`, in favour of ours."""
+    rows, nudged = torch.arange(len(logits), device=_DEVICE), logits.clone()
+    step = _ROUNDING * (ours != theirs)
+    nudged[rows, ours] += step
+    nudged[rows, theirs] -= step
+    return int((ours != jt.sample(seed, nudged, params).tokens).sum())
+
+
 def tokens() -> Iterator[dict[str, Any]]:
     for name, (setting, params) in itertools.product(_MODELS.value, _SETTINGS.items()):
         layer, hidden = real_layer(name)
         batches = [(x, (x.double() @ layer.weight.double().T).float()) for x in hidden.split(_BATCH)]
-        differ, counts, vocab = 0, [], len(layer.weight)
+        differ, beyond, counts, vocab = 0, 0, [], len(layer.weight)
         for seed in range(-(-_DRAWS.value // (_BATCH * len(_SETTINGS)))):
             states, logits = batches[seed % len(batches)]
             ours = jt.sample_from_hidden(seed, states, layer, params, screen=True).tokens
-            differ += int((ours != jt.sample(seed, logits, params).tokens).sum())
+            theirs = jt.sample(seed, logits, params).tokens
+            if count := int((ours != theirs).sum()):
+                differ, beyond = differ + count, beyond + _beyond_rounding(seed, logits, params, ours, theirs)
             if seed < len(batches):
                 counts.append(jt.unpack_mask(jt.screen_candidates(seed, states, layer, params), vocab).sum(-1))
         left = torch.cat(counts).float()
         yield {
             "model": name, "setting": setting, "draws": (seed + 1) * _BATCH, "differ": differ,
-            "median left": left.median().item(), "99th percentile": left.quantile(0.99).item(),
-            "share with all left": (left == vocab).float().mean().item(),
+            "beyond rounding": beyond, "median left": left.median().item(),
+            "99th percentile": left.quantile(0.99).item(), "share with all left": (left == vocab).float().mean().item(),
         }  # fmt: skip
 
 

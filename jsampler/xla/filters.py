@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jsampler.xla.order import Cut, select
 from jsampler.xla.processing import Rules
-from jsampler.xla.reductions import sums_before
+from jsampler.xla.reductions import any_at_all, sums_before
 from jsampler.xla.rows import Rows
 from jsampler.xla.shard import Candidates, Shard, log_weights
 from jsampler.xla.split import Split
@@ -58,12 +58,40 @@ class Filters(NamedTuple):
             return Filters(select(p < 1, Cut.whole(top), cut), k, p), cut
         return Filters(cut, k, p), None
 
-    def measure(self, rows: Rows, *trials: Cut) -> tuple[jax.Array, jax.Array]:
-        """The counts `[B, T, n]` of n prefixes, and whether the next filter keeps nothing after each."""
-        basis = Cut.whole(rows.top) if rows.shard.options.order.whole_mass else self.survivors
-        counts, masses = rows.for_top_p.measure(basis, *trials)
-        counts, k, p = counts[..., 1:], self.k[..., None], self.p[..., None]
-        return counts, jnp.where(k == UNLIMITED, (masses[..., 1:] >= p * masses[..., :1]) & (counts > 0), counts >= k)
+    def basis(self, rows: Rows) -> Cut:
+        """The tokens of whose mass top-p takes its share."""
+        return Cut.whole(rows.top) if rows.shard.options.order.whole_mass else self.survivors
+
+    def measure(
+        self, rows: Rows, wanted: jax.Array, *trials: Cut, basis_mass: jax.Array | None = None
+    ) -> tuple[jax.Array, jax.Array]:
+        """For `wanted` rows, the counts `[B, T, n]` of n prefixes, and whether the next filter keeps none after each.
+
+        A CPU pays for every sum, so it weighs only for top-p, and takes any `basis_mass` `[B, T, 1]` as given. A GPU
+        pays for every read and branch instead.
+        """
+        k, p = self.k[..., None], self.p[..., None]
+
+        def verdict(counts: jax.Array, masses: jax.Array, whole: jax.Array) -> tuple[jax.Array, jax.Array]:
+            return counts, jnp.where(k == UNLIMITED, (masses >= p * whole) & (counts > 0), counts >= k)
+
+        @jax.jit  # Traced once for both platforms.
+        def weigh_with_basis() -> tuple[jax.Array, jax.Array]:
+            counts, masses = rows.for_top_p.measure(self.basis(rows), *trials)
+            return verdict(counts[..., 1:], masses[..., 1:], masses[..., :1])
+
+        def weigh() -> tuple[jax.Array, jax.Array]:
+            return weigh_with_basis() if basis_mass is None else verdict(*rows.for_top_p.measure(*trials), basis_mass)
+
+        def count() -> tuple[jax.Array, jax.Array]:
+            counts = rows.shard.count(trials)
+            return counts, counts >= k
+
+        if rows.split.axes:
+            return weigh_with_basis()
+        return jax.lax.platform_dependent(
+            cpu=lambda: jax.lax.cond(any_at_all(wanted & (self.k == UNLIMITED)), weigh, count), default=weigh_with_basis
+        )
 
     def pending(self) -> jax.Array:
         return (self.k != UNLIMITED) | (self.p < 1)

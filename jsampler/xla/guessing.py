@@ -67,7 +67,7 @@ def _measure(rows: Rows, p: jax.Array, draw: _Draw) -> _Draw:
     digits, filters = Digits(rows), Filters(draw.survivors, draw.k, p)
     ahead = Cut.ahead_of(rows.shard.at(draw.token[..., None])[..., 0], draw.token)
     trial = order.select(draw.step == _SEARCH, digits.set(draw.field, draw.turn, jnp.int32(1)), ahead)
-    count, full = (x[..., 0] for x in filters.measure(rows, trial))
+    count, full = (x[..., 0] for x in filters.measure(rows, draw.step >= _CHECK, trial))
     narrowed = draw._replace(turn=draw.turn + 1, field=order.select(full, trial, draw.field))
     zero = jnp.zeros_like(draw.turn)
 

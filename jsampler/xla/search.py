@@ -47,10 +47,11 @@ class _Search(NamedTuple):
 def apply_next_filter(rows: Rows, filters: Filters) -> Filters:
     """Moves top-k into the survivors or, in a row without it, top-p. Each digit takes one pass over the rows."""
     digits = Digits(rows)
+    basis_mass = None if rows.split.axes else rows.for_top_p.measure(filters.basis(rows))[1]
 
     def find_digit(search: _Search) -> _Search:
         trials = [digits.set(search.cut, search.place, np.int32(digit)) for digit in range(1, 2**digits.bits)]
-        counts, full = filters.measure(rows, *trials)
+        counts, full = filters.measure(rows, search.active, *trials, basis_mass=basis_mass)
         digit = jnp.where(search.active, full.sum(-1, jnp.int32), 0)
         most = jnp.where(full, counts, search.most[..., None]).min(-1)
         fewest = jnp.where(full, search.fewest[..., None], counts).max(-1)

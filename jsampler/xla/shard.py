@@ -144,6 +144,12 @@ class Shard:
         counts, masses = count_and_sum([cut.keeps(x, ids) for cut in cuts], jnp.exp(log_weights(x, top, scale)))
         return self._unflatten(counts), self._unflatten(masses)
 
+    def count(self, cuts: Sequence[Cut]) -> jax.Array:
+        """The counts of `measure`, with no weight computed."""
+        x, ids = self._read(GROUP, self._groups.count)
+        flags = [cut.keeps(order.canonical(x), ids) for cut in jax.tree.map(self._flatten, cuts)]
+        return self._unflatten(count_and_sum(flags, jnp.zeros_like(x))[0])
+
     def _race_cheaply(self, every_token: Callable[[], Winner], by_groups: Callable[[], Winner]) -> Winner:
         if self.shape[-1] <= _NARROW_ROW:
             return every_token()

@@ -76,7 +76,7 @@ class Kernels(Backend[Any]):
 def _with_sorted_logprobs(out: Results[jax.Array]) -> Results[jax.Array]:
     """A slot that emitted no token has the id -1 in every place."""
     drawn, count = out.logprob_ids[..., :1], out.logprob_ids.shape[-1] - 1
-    order = jnp.argsort(-out.sort_keys, stable=True)[..., :count].astype(drawn.dtype)
+    order = jnp.argsort(out.sort_keys, stable=True, dtype=jnp.int32)[..., :count].astype(drawn.dtype)
     values = out.logprob_values[..., :1], jnp.take_along_axis(out.unsorted_values, order, -1)
     ids = jnp.concatenate([drawn, jnp.where(drawn < 0, drawn, order)], -1)
     return out.replace(logprob_ids=ids, logprob_values=jnp.concatenate(values, -1))

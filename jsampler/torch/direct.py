@@ -206,7 +206,9 @@ class _Launches:
 def _with_sorted_logprobs(out: Results[Tensor]) -> Results[Tensor]:
     """A slot that emitted no token has the id -1 in every place."""
     ids, shape = out.logprob_ids, (*out.logprob_ids.shape[:-1], -1)
-    order = out.sort_keys.view(shape).argsort(descending=True, stable=True)[..., : ids.shape[-1] - 1]
+    signed = torch.int16 if out.sort_keys.itemsize == 2 else torch.int32  # CUDA has no sort of the unsigned ones.
+    keys = out.sort_keys.view(signed).view(shape).bitwise_xor_(torch.iinfo(signed).min)
+    order = keys.argsort(stable=True)[..., : ids.shape[-1] - 1]
     ids[..., 1:] = torch.where(ids[..., :1] < 0, -1, order)
     out.logprob_values[..., 1:] = out.unsorted_values.view(shape).gather(-1, order)
     return out

@@ -7,6 +7,8 @@ import functools
 import math
 import operator
 
+import numpy as np
+
 from pallas_kernels.block.layout import (
     RUN,
     SMALL_K,
@@ -148,14 +150,22 @@ def write_bits(words: Pointer, start: Value, flags: list[Value], width: int) -> 
     words.store(start // GROUP, word, where=writes)
 
 
+def _unsorted(plan: Plan) -> Results[ArraySpec]:
+    """Untouched bfloat16 logits are told apart by half of a level, which halves the passes of a radix sort."""
+    operands = plan.operands
+    narrow = operands.logits.dtype == "bfloat16" and plan.options.reports("raw") and operands.soft_cap is None
+    keys = ArraySpec(operands.shape, np.dtype(np.uint16) if narrow else U32, scratch=True)
+    return Results(sort_keys=keys, unsorted_values=ArraySpec(operands.shape, F32))
+
+
 def extra_outputs(plan: Plan) -> Results[ArraySpec]:
     """Those of `RowTask.write_extras`."""
     (*rows, width), options = plan.operands.shape, plan.options
     outputs: Results[ArraySpec] = Results()
     if options.num_logprobs is not None:
-        listed, whole = (*rows, options.num_logprobs + 1), ArraySpec((*rows, width), F32)
+        listed = (*rows, options.num_logprobs + 1)
         outputs = Results(
-            **dict.fromkeys(("sort_keys", "unsorted_values") * options.lists_by_sorting, whole),
+            **(_unsorted(plan).named if options.lists_by_sorting else {}),
             logprob_ids=ArraySpec(listed, options.index_dtype, scratch=options.lists_by_sorting),
             logprob_values=ArraySpec(listed, F32, scratch=options.lists_by_sorting),
             ranks=ArraySpec(tuple(rows), options.index_dtype),

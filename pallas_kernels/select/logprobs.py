@@ -78,7 +78,8 @@ def write_logprobs(row: Row, token: Value, kept: Value, options: Options, reques
         for tile in own_tiles(team):
             for start, run in zip(tile.starts, row.source.read_tile(tile), strict=True):
                 of_run = row.keys(start, list(map(sl.without_nan, run)))
-                keys.store_run(start, list(map(order.value_of, of_run)), stop=team.layout.width)
+                rising = [~order.level_of(key) >> (32 - 8 * keys.dtype.itemsize) for key in of_run]
+                keys.store_run(start, rising, stop=team.layout.width)
                 unsorted.store_run(start, list(map(value, of_run)), stop=team.layout.width)
     elif options.num_logprobs:
         for_each_top(row, options.num_logprobs, write)

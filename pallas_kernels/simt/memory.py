@@ -60,10 +60,12 @@ def _unpack(word: Value, place: int, dtype: np.dtype) -> Value:
 
 
 def _pack(values: Sequence[Value], dtype: np.dtype) -> list[Value]:
-    """The words of `values` as elements of `dtype`. Float32 is rounded to the nearest narrow float."""
+    """The words of `values` as elements of `dtype`. Float32 is rounded to a narrow float, and uint32 must fit."""
     if dtype.itemsize >= 4:
         return [word for value in values for word in sl.split(value.astype(dtype))]
     pairs = zip(values[::2], values[1::2] or values, strict=True)
+    if dtype == np.uint16:
+        return [low | high << 16 for low, high in pairs]
     return [sl.apply(f"pack_{dtype.name}", U32, low, high) for low, high in pairs]
 
 
@@ -201,7 +203,7 @@ class BlockArray:
         current.get().store_block(self.space, self._at(index), words, _raw(where))
 
     def atomic(self, operation: str, index: Any, value: Any, *, where: Value | None = None) -> Value:
-        """Applies "add", "or" or "exch" to a 32-bit integer, and returns its old value."""
+        """Applies "add", "or", "exch" or the unsigned "max" to a 32-bit integer, and returns its old value."""
         word = sl.constant(value, self.dtype).raw
         return Value(current.get().atomic(self.space, operation, self._at(index), word, _raw(where)), self.dtype)
 

@@ -168,8 +168,8 @@ class Results(Record[T]):
     normaliser = Given(Kind.WIDE_FLOATS, (Axis.ROWS, Axis.NORMALISER))
     gradient = Given(Kind.FLOATS, _WHOLE_ROWS)
 
-    # What the kernels leave for a library's sort.
-    sort_keys = Given(neutral=-math.inf)
+    # What the kernels leave for a library's sort. The keys are unsigned, and rise in order.
+    sort_keys = Given()
     unsorted_values = Given(neutral=-math.inf)
 
     # What one launch leaves for the next.

@@ -266,8 +266,9 @@ def test_the_redraw(device):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("implementation", [None, "interpret"])
-def test_a_long_list_of_logprobs_for_drafts(device, implementation):
-    batch = mixed_batch(1, 5, 1500, slots=(3,))
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_long_list_of_logprobs_for_drafts(device, implementation, dtype):
+    batch = mixed_batch(1, 5, 1500, slots=(3,), dtype=dtype)
     arguments = batch.logits, *with_drafts(batch, 1)[:2], batch.params
     ours = jt.rejection_sample(
         *tensor((batch.seeds, *arguments), device), num_logprobs=1200, implementation=implementation

@@ -3,7 +3,7 @@
 1. If the drafter's logits stand for Q, each of their rows is weighed.
 2. Each row that may matter is verified, and leaves a verdict.
 3. For the "block" method, the residual of each prefix that may be the last is summed and raced.
-4. Each request turns its verdicts into tokens.
+4. Each request turns its verdicts into tokens. A team that verified its rows in sequence does so in the same launch.
 5. If logprobs or kept sets are wanted, the rows that emitted a token are read again.
 """
 
@@ -18,7 +18,7 @@ from pallas_kernels.block.planning import Memory, Plan
 from pallas_kernels.block.team import Team
 from pallas_kernels.launches.draft_softmax import plan_draft_softmax
 from pallas_kernels.launches.row_task import RowTask, extra_outputs, launch_on_rows
-from pallas_kernels.launches.verify import CHANCE, VERDICT_WORDS, scan_alone, verify, verify_sequential
+from pallas_kernels.launches.verify import CHANCE, VERDICT_WORDS, scan_alone, verify, verify_in_sequence
 from pallas_kernels.launches.verify_block import Block, race_residual
 from pallas_kernels.load.adjustments import Adjustments
 from pallas_kernels.load.drafts import draft_token, is_stop, num_drafts
@@ -36,9 +36,9 @@ MAX_DRAFTS = 31  # A warp decides a request, with a lane for each row.
 _SEQUENTIAL_FROM = 40_000  # Logits in a call, for each multiprocessor.
 
 
-def _decide(team: Team, request: Value, _: Value, options: Options) -> None:
+def _write_round(team: Team, request: Value, options: Options, passed: Value, flags: Value, ending: Value) -> None:
+    """Lane j holds the verdict of row j."""
     operands, results, lane, rows = team.operands, team.results, team.lane, team.operands.shape[1]
-    passed, flags, ending, _ = results.verdicts.at(request, sl.minimum(lane, rows - 1)).load_run(CHANCE, 4)
     drafts = num_drafts(operands, request)
     draft = draft_token(operands, request, lane, options.vocab)
     asked = operands.num_drafts.item(request)
@@ -61,6 +61,17 @@ def _decide(team: Team, request: Value, _: Value, options: Options) -> None:
     results.tokens.at(request).store(lane, token, where=team.thread < rows)
     results.num_tokens.at(request).store(0, accepted + 1, where=team.leader)
     results.status.at(request).store(0, unless_padding(operands, request, status), where=team.leader)
+
+
+def _decide(team: Team, request: Value, _: Value, options: Options) -> None:
+    verdict = team.results.verdicts.at(request, sl.minimum(team.lane, team.operands.shape[1] - 1))
+    _write_round(team, request, options, *verdict.load_run(CHANCE, 4)[:3])
+
+
+def _verify_and_decide(team: Team, request: Value, _: Value, options: Options) -> None:
+    verdict = verify_in_sequence(team, request, options)
+    with sl.when(team.rank == 0):
+        _write_round(team, request, options, *verdict)
 
 
 def _score(team: Team, request: Value, draft_index: Value, options: Options) -> None:
@@ -93,14 +104,13 @@ def _plan_residuals(plan: Plan) -> None:
     plan.launch("race_residual", race_residual, outputs, layout, memory, teams=rows - 1, heavy=heavy)
 
 
-def _plan_decision(plan: Plan) -> None:
+def _round_outputs(plan: Plan) -> Results[ArraySpec]:
     (requests, rows, _), index_dtype = plan.operands.shape, plan.options.index_dtype
-    outputs = Results(
+    return Results(
         tokens=ArraySpec((requests, rows), index_dtype),
         num_tokens=ArraySpec((requests,), index_dtype),
         status=ArraySpec((requests,), I32),
     )
-    plan.launch("decide", _decide, outputs, Layout(1, 1, 1, 128), lambda _: {})
 
 
 def _sequence_pays(shape: tuple[int, ...], card: Card) -> bool:
@@ -115,15 +125,15 @@ def plan_rejection(plan: Plan) -> None:
     # The same list of kernels, for the launches that report nothing optional.
     tokens_alone = dataclasses.replace(plan.options, num_logprobs=None, return_kept=False, max_kept=None)
     plain = dataclasses.replace(plan, options=tokens_alone)
-    verdicts = Results(verdicts=ArraySpec((*shape[:2], VERDICT_WORDS), U32))
     if plan.operands.draft_logits:
         plan_draft_softmax(plain)
     if not by_block and _sequence_pays(shape, plan.card):
-        launch_on_rows(plain, "verify_sequential", verify_sequential, verdicts, is_sequential=True)
+        launch_on_rows(plain, "verify_sequential", _verify_and_decide, _round_outputs(plan), is_sequential=True)
     else:
+        verdicts = Results(verdicts=ArraySpec((*shape[:2], VERDICT_WORDS), U32))
         launch_on_rows(plain, "verify", verify, verdicts, scan_alone=scan_alone)
-    if by_block and shape[1] > 1:
-        _plan_residuals(plain)
-    _plan_decision(plain)
+        if by_block and shape[1] > 1:
+            _plan_residuals(plain)
+        plain.launch("decide", _decide, _round_outputs(plan), Layout(1, 1, 1, 128), lambda _: {})
     if (outputs := extra_outputs(plan)).named:
         launch_on_rows(plan, "score", _score, outputs)

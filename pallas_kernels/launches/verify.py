@@ -23,7 +23,7 @@ from pallas_kernels.select.race import Race
 from pallas_kernels.select.truncation import Truncation
 from pallas_kernels.select.weights import as_weight
 from pallas_kernels.simt import language as sl
-from pallas_kernels.simt.language import BOOL, F32, U32, Value, Var
+from pallas_kernels.simt.language import BOOL, F32, I32, U32, Value, Var
 from pallas_kernels.spec import noise
 from pallas_kernels.spec.noise import Purpose
 from pallas_kernels.spec.options import Options
@@ -198,19 +198,18 @@ def _prefetch(team: Team, request: Value, draft_index: Value, options: Options) 
     RawLogits(team, request, draft_index, options.vocab).prefetch_first_tiles()
 
 
-def _write_verdict(request: _Request, draft_index: Value, wanted: Value | bool = True) -> Value:
-    """It is zeros unless the row exists and is `wanted`. Returns its chance."""
-    team, verdict = request.team, [Var(0, U32) for _ in range(VERDICT_WORDS)]
-    with sl.when((draft_index <= request.drafts) & wanted):
-        for word, value in _METHODS[request.options.method](_Draft(request, draft_index)).items():
-            verdict[word].set(value.view(U32))
-    team.results.verdicts.at(request.index, draft_index).store_run(0, verdict, where=team.leader)
-    return verdict[CHANCE].view(F32)
+def _verdict(request: _Request, draft_index: Value) -> Verdict:
+    return _METHODS[request.options.method](_Draft(request, draft_index))
 
 
 def verify(team: Team, request: Value, draft_index: Value, options: Options) -> None:
+    """The verdict of a row that does not exist is zeros."""
     _prefetch(team, request, draft_index, options)
-    _write_verdict(_Request(team, request, options), draft_index)
+    shared, verdict = _Request(team, request, options), [Var(0, U32) for _ in range(VERDICT_WORDS)]
+    with sl.when(draft_index <= shared.drafts):
+        for word, value in _verdict(shared, draft_index).items():
+            verdict[word].set(value.view(U32))
+    team.results.verdicts.at(request, draft_index).store_run(0, verdict, where=team.leader)
 
 
 def scan_alone(team: Team, request: Value, draft_index: Value, options: Options) -> None:
@@ -219,10 +218,18 @@ def scan_alone(team: Team, request: Value, draft_index: Value, options: Options)
         _Draft(shared, draft_index).scan()
 
 
-def verify_sequential(team: Team, request: Value, first: Value, options: Options) -> None:
-    _prefetch(team, request, first, options)
-    shared, wanted = _Request(team, request, options, is_sequential=True), Var(True, BOOL)
-    for draft_index in sl.loop(first, team.operands.shape[1]):
-        wanted.set(_write_verdict(shared, draft_index, wanted) != 0)
+def verify_in_sequence(team: Team, request: Value, options: Options) -> list[Value]:
+    """Lane j gets the words of row j's verdict from CHANCE on, which are zeros after a rejection."""
+    index, wanted = Var(0, I32), Var(True, BOOL)
+    _prefetch(team, request, index.get(), options)
+    shared = _Request(team, request, options, is_sequential=True)
+    held = {word: Var(0, U32) for word in (CHANCE, STATUS, TOKEN)}
+    for _ in sl.repeat_while(wanted.get):
+        verdict = _verdict(shared, index.get())
+        for word, own in held.items():
+            own.set(sl.where(team.lane == index, verdict[word].view(U32), own))
+        wanted.set((verdict[CHANCE] != 0) & (index < shared.drafts))
+        index.set(index + 1)
         with sl.when(wanted):
             team.sync()  # The next scan writes to its peers.
+    return [own.get() for own in held.values()]

@@ -59,10 +59,9 @@ def _calls(vocab: int, batch: int = len(cases.FILTERS)) -> Iterator[Job]:
     )
     more = params.replace(top_n_sigma=2.0, soft_cap=30.0, compound_penalty=1.1)
     yield "more samplers", partial(jsampler.sample, order="joint"), (key, one, more), rich
-    yield "many logprobs", partial(jsampler.sample, num_logprobs=-1), (key, one, params), {}
+    yield "many logprobs", partial(jsampler.sample, num_logprobs=-1), (key, one.astype("bfloat16"), params), {}
     repeated = np.tile(ids % 100, 50), np.tile(np.round(u[:, :9]), 50)
     yield "repeated bias ids", jsampler.sample, (key, one, params.replace(soft_cap=30.0)), {"bias": repeated}
-    yield "lone row", jsampler.sample, (key, one[0]), {"mask": u[0] > 0.1}
     yield "kept ids", partial(jsampler.sample, max_kept=130), (key, one, params), {}
     yield "topk_gumbel_sample", jsampler.topk_gumbel_sample, (one, u, params.top_k), {}
     yield "sample_recovered", jsampler.sample_recovered, (key, u, ids[:, 0], u[::-1]), {}
@@ -162,6 +161,18 @@ def _sequential(batch: int, vocab: int) -> Job:
     return f"verify, token, B={batch}", jsampler.rejection_sample, arguments, {}
 
 
+def _unfiltered(batch: int, vocab: int) -> Job:
+    """In parts, in clusters or in half blocks, as the batch grows. The hottest rows are always raced again."""
+    x, temperature = np.resize(cases.host_rows("mixed", vocab), (batch, vocab)), np.resize([0.9, 1e31, 0], batch)
+    arguments = np.array([0, 1], np.uint32), x.astype(np.float16), jsampler.SamplingParams(temperature)
+    return (
+        f"no filter, B={batch}",
+        functools.partial(jsampler.sample, truncate=False),
+        arguments,
+        {"mask": x != x[:, :1]},
+    )
+
+
 def main(_: list[str]) -> None:
     def check(vocab: int, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]:
         run = jax.jit(functools.partial(function, implementation=_IMPLEMENTATION.value))
@@ -170,6 +181,7 @@ def main(_: list[str]) -> None:
 
     jobs = [(vocab, *call) for vocab in (_SHORT, 20_001) for call in _calls(vocab)]
     jobs += [(vocab, *_sequential(batch, vocab)) for batch, vocab in ((22, 120_000), (133, 20_000))]
+    jobs += [(20_001, *_unfiltered(batch, 20_001)) for batch in (3, 22, 133)]
     # Without clusters, such a row takes two launches, and with every option it spills out of shared memory.
     jobs += [(2**18, *call) for call in _calls(2**18, batch=2) if call[0] in ("draft", "verify, token")]
     jobs = [job for job in jobs if re.search(_ONLY.value, f"{job[1]} V={job[0]}")]

@@ -103,13 +103,19 @@ class Layout:
         """The width, rounded up to whole tiles in every block."""
         return self.tiles * self.tile * self.blocks
 
-    def row_memory(self, names: Iterable[str] = ("row",), *, selects: bool = True) -> dict[str, Allocation]:
-        """The arrays of a team that summarises the rows `names`, and perhaps selects from them."""
-        padded, pairs = self.groups_per_thread * self.threads, 2 * EXCHANGE_PAIRS * self.warps
-        memory = {
+    def team_memory(self) -> dict[str, Allocation]:
+        """The arrays through which a team reduces."""
+        pairs = 2 * EXCHANGE_PAIRS * self.warps
+        return {
             "mailbox": Allocation(2, U64),
             "exchange": Allocation(pairs * self.blocks * self.clustered, U64),
             "block_exchange": Allocation(pairs, U64),
+        }
+
+    def row_memory(self, names: Iterable[str] = ("row",), *, selects: bool = True) -> dict[str, Allocation]:
+        """The arrays of a team that summarises the rows `names`, and perhaps selects from them."""
+        padded = self.groups_per_thread * self.threads
+        memory = self.team_memory() | {
             "counters": Allocation(2, I32),
             "queue": Allocation(self.groups, I32),
             "noise_bounds": Allocation(padded, F32),

@@ -22,13 +22,13 @@ PerTile = Callable[[Tile], None]
 _TILES_A_TURN = 5 * 32  # Whose masses a warp adds up in one turn of a loop.
 
 
-def _clean(row: Row, runs: Runs) -> tuple[Runs, list[Value], Value]:
+def clean(runs: Runs, saw_non_finite: Var) -> tuple[Runs, list[Value], Value]:
     """The runs with -inf for NaN, their maxima, and the greatest of those. Finite runs skip the cleaning."""
     tokens = [[Var(x) for x in run] for run in runs]
     maxima = [Var(sl.tree(sl.maximum_or_nan, run)) for run in runs]
     best = Var(sl.tree(sl.maximum_or_nan, maxima))
     with sl.when(~(best < math.inf)):
-        row.saw_non_finite.set(1)
+        saw_non_finite.set(1)
         for run, most in zip(tokens, maxima, strict=True):
             for x in run:
                 x.set(sl.without_nan(x))
@@ -61,7 +61,7 @@ class _Apart:
 
     def add(self, values: list[Value]) -> None:
         row, self.used, top_before = self.row, True, self.top.get()
-        (values,), _, best = _clean(row, [values])
+        (values,), _, best = clean([values], row.saw_non_finite)
         self.top.set(sl.maximum(top_before, best))
         if row.spread:
             row.spread.add(values, best)
@@ -89,7 +89,7 @@ class _Scanner:
     def read(self, tile: Tile) -> None:
         row, team, apart = self.row, self.team, _Apart(self.row)
         source, finish = row.scanned
-        runs, maxima, best = _clean(row, source.read_tile(tile, apart.add))
+        runs, maxima, best = clean(source.read_tile(tile, apart.add), row.saw_non_finite)
         if team.layout.resident:
             row.held = list(zip(tile.starts, runs, strict=True))
         if row.spread:

@@ -267,7 +267,7 @@ class _Lockstep:
     def atomic(self, space: Space, operation: str, address: Any, word: Any, where: Any) -> np.ndarray:
         live, (index,) = self._words("atom", address, 4, None, where)
         operand, old = self._full(word)[live].view(np.uint32), np.zeros(live.size, np.uint32)
-        combine: Any = {"add": np.add, "or": np.bitwise_or, "exch": lambda _, new: new}[operation]
+        combine: Any = {"add": np.add, "max": np.maximum, "or": np.bitwise_or, "exch": lambda _, new: new}[operation]
         order = np.lexsort((-live, index))  # Highest thread first, so that nothing can lean on thread order.
         turn = np.arange(live.size) - np.searchsorted(index[order], index[order])
         for now in (order[turn == i] for i in range(turn.max(initial=-1) + 1)):

@@ -163,7 +163,7 @@ class PtxEmitter(abc.ABC):
         self._store(space, address, 4 * len(words), words, where)
 
     def atomic(self, space: Space, operation: str, address: Raw, word: Raw, where: Raw) -> Raw:
-        kind = "u32" if operation == "add" else "b32"
+        kind = "u32" if operation in ("add", "max") else "b32"
         return self._guarded(f"atom.{space}.{operation}.{kind} $0, [$1], $2;", 1, [address, word], where)[0]
 
     def increment(self, space: Space, address: Raw) -> None:

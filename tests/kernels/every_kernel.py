@@ -111,6 +111,8 @@ def _more_samplers(rows, penalised):
 CALLS = {
     "one row": lambda: _sample(1, WIDE, jnp.bfloat16),
     "lone row": lambda: _sample(1, WIDE, jnp.bfloat16, jsampler.sample),
+    "no filter": lambda: _sample(256, WIDE, jnp.float32, jsampler.sample),
+    "no filter in clusters": lambda: _sample(32, WIDE, jnp.bfloat16, jsampler.sample),
     "32 rows": lambda: _sample(32, WIDE, jnp.float32),
     "256 rows": lambda: _sample(256, WIDE, jnp.bfloat16),
     "every option": lambda: _every_option(32, 2**18),

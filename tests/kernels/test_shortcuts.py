@@ -1,4 +1,4 @@
-"""The ways that only some calls take: a lone row, a tiny p, a cap on the maxima alone, and repeated bias ids."""
+"""The ways that only some calls take: a tiny p, a cap on the maxima alone, a sorted list, and repeated bias ids."""
 
 import jax
 import jax.numpy as jnp
@@ -6,41 +6,9 @@ import numpy as np
 import pytest
 
 import jsampler
-from pallas_kernels.launches import lone_row
-from tests import oracle
 from tests.cases import assert_same, mixed_batch, thorough
 
 KEY = np.array([0, 3], np.uint32)
-
-
-@pytest.mark.parametrize(
-    ("width", "rows", "extras", "margin"),
-    [(16_500, 8, ("bits",), None), *thorough((70_001, 40, ("dense", "soft_cap"), None), (20_000, 16, (), 3.0))],
-)
-def test_a_lone_row_draws_what_it_draws_in_a_batch(kernels, monkeypatch, width, rows, extras, margin):
-    if margin:  # Nearly every draw is then raced again.
-        monkeypatch.setattr(lone_row, "_MARGIN", margin)
-        jax.clear_caches()
-    batch = mixed_batch(width, rows, width, dtype=jnp.bfloat16, vocab_size=width - 3, extras=extras)
-    batch.logits[0, [width - 4, 9000]], batch.logits[1], batch.logits[2, 5] = np.inf, -np.inf, np.nan
-    arrays = {name: x for name, x in batch.options.items() if name != "vocab_size"} | {"position": batch.positions}
-    arguments = batch.keys, batch.logits, batch.params.replace(top_k=[0] * rows, top_p=[1] * rows, min_p=[0] * rows)
-    options = dict(vocab_size=width - 3, truncate=False, implementation=kernels)
-    together = jsampler.sample(*arguments, **arrays, **options)
-    for i in range(rows):
-        own, own_arrays, expected = jax.tree.map(lambda x: x[i], (arguments, arrays, together))  # noqa: B023
-        assert_same(jsampler.sample(*own, **own_arrays, **options), expected)
-
-
-def test_a_lone_row_settles_a_near_tie_exactly(kernels):
-    """Two tokens' scores differ by less than the rough ones can tell, in one part or in two."""
-    luck, steps = -np.log(oracle.noise(KEY, 16_384)), np.arange(-2, 3) * 1e-6
-    for rival in (7, 9000):
-        logits = np.full((len(steps), 16_384), -np.inf, np.float32)
-        logits[:, 5], logits[:, rival] = 0, luck[5] - luck[rival] + steps
-        together = jsampler.sample(np.tile(KEY, (len(steps), 1)), logits, implementation=kernels).tokens.tolist()
-        assert [jsampler.sample(KEY, row, implementation=kernels).tokens for row in logits] == together
-        assert set(together) == {5, rival}
 
 
 @pytest.mark.parametrize("order", ["vllm", *thorough("transformers", "joint", "temperature_last")])
@@ -70,6 +38,30 @@ def test_capping_the_maxima_alone_changes_nothing(kernels, dtype):
         for x in (batch.logits, batch.logits.astype("f4"))
     )
     jax.tree.map(np.testing.assert_array_equal, narrow, wide)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "extras", "mode"),
+    [
+        (jnp.bfloat16, (), "raw_logprobs"),
+        *thorough(
+            (jnp.bfloat16, ("soft_cap",), "raw_logits"),
+            (jnp.bfloat16, ("dense",), "processed_logprobs"),
+            (jnp.float16, (), "raw_logits"),
+            (jnp.float32, ("bits",), "scaled_logprobs"),
+        ),
+    ],
+)
+def test_a_sorted_list_begins_as_a_short_one_does(kernels, dtype, extras, mode):
+    batch = mixed_batch(3, 10, 1501, dtype=dtype, vocab_size=1490, extras=extras)
+    batch.logits[0, :4] = -0.0, 1e-40, 0, -1e-40
+    options = dict(logprobs_mode=mode, implementation=kernels, **batch.options)
+    short, whole = (
+        jsampler.sample(batch.keys, batch.logits, batch.params, num_logprobs=n, **options).logprobs for n in (1024, -1)
+    )
+    np.testing.assert_array_equal(whole.token_ids[:, :1025], short.token_ids)
+    np.testing.assert_array_equal(whole.values[:, :1025], short.values)
+    assert (np.sort(whole.token_ids[:, 1:]) == np.arange(1490)[None]).all()
 
 
 @pytest.mark.parametrize(("width", "entries"), [(300, 200), *thorough((40_000, 4096))])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,6 +17,7 @@ from benchmarks import cases, peers, reporting, timing
 from benchmarks.comparisons import rotating_logits
 
 _BATCHES = flags.DEFINE_list("batches", ["1", "32", "256"], "Rows in a call.")
+_DTYPES = flags.DEFINE_list("dtypes", ["bfloat16", "float32"], "Of the logits.")
 _VOCAB = flags.DEFINE_integer("vocab", 151_936, "The width of the logits.")
 _CALLS = flags.DEFINE_integer("calls", 20, "Calls in a timing.")
 
@@ -61,10 +63,11 @@ def repeats() -> Iterator[dict[str, Any]]:
 
 def main(_: list[str]) -> None:
     rows: list[dict[str, Any]] = []
-    for batch in map(int, _BATCHES.value):
+    for dtype, batch in itertools.product(_DTYPES.value, map(int, _BATCHES.value)):
         for case, kind, *steps in pairs():
-            ours, other = (_time(step, rotating_logits(kind, batch, _VOCAB.value, jnp.bfloat16)) for step in steps)
-            rows.append({"case": case, "rows": kind, "B": batch, "us": ours, "times the other": ours / other})
+            ours, other = (_time(step, rotating_logits(kind, batch, _VOCAB.value, dtype)) for step in steps)
+            row = {"case": case, "rows": kind, "logits": dtype, "B": batch}
+            rows.append(row | {"us": ours, "times the other": ours / other})
             reporting.save(rows)
     reporting.report([*rows, *repeats()])
 

@@ -82,7 +82,8 @@ def _memory(layout: Layout) -> Memory:
 
 
 def _in_parts(plan: Plan) -> bool:
-    return plan.operands.shape[0] * plan.options.vocab <= _IN_PARTS_UP_TO * plan.card.multiprocessors
+    requests = plan.operands.shape[0]
+    return requests == 1 or requests * plan.options.vocab <= _IN_PARTS_UP_TO * plan.card.multiprocessors
 
 
 def _stream_layout(plan: Plan) -> Layout:

@@ -162,7 +162,7 @@ def _sequential(batch: int, vocab: int) -> Job:
 
 
 def _unfiltered(batch: int, vocab: int) -> Job:
-    """In parts, in clusters or in half blocks, as the batch grows. The hottest rows are always raced again."""
+    """Held, in parts, or streamed by clusters or half blocks. The hottest rows are always raced again."""
     x, temperature = np.resize(cases.host_rows("mixed", vocab), (batch, vocab)), np.resize([0.9, 1e31, 0], batch)
     arguments = np.array([0, 1], np.uint32), x.astype(np.float16), jsampler.SamplingParams(temperature)
     return (
@@ -181,7 +181,9 @@ def main(_: list[str]) -> None:
 
     jobs = [(vocab, *call) for vocab in (_SHORT, 20_001) for call in _calls(vocab)]
     jobs += [(vocab, *_sequential(batch, vocab)) for batch, vocab in ((22, 120_000), (133, 20_000))]
-    jobs += [(20_001, *_unfiltered(batch, 20_001)) for batch in (3, 22, 133)]
+    jobs += [
+        (vocab, *_unfiltered(batch, vocab)) for batch, vocab in ((3, 20_001), (2, 70_001), (40, 20_001), (133, 20_001))
+    ]
     # Without clusters, such a row takes two launches, and with every option it spills out of shared memory.
     jobs += [(2**18, *call) for call in _calls(2**18, batch=2) if call[0] in ("draft", "verify, token")]
     jobs = [job for job in jobs if re.search(_ONLY.value, f"{job[1]} V={job[0]}")]

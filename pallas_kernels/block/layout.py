@@ -21,6 +21,7 @@ EXCHANGE_PAIRS = 4  # The most pairs of 32-bit words in one team reduction.
 _MAX_VOCAB = 2**21
 _MOST_GROUPS_PER_THREAD = 31  # A thread marks its groups in one word, and their number is odd.
 _PORTABLE_CLUSTER = 8
+_LARGE_CLUSTERS = 6  # Of 16 blocks, that can count on a processor group each.
 _CLUSTERS_FILL = 0.85  # The share of multiprocessors that clusters can count on, since none spans two processor groups.
 _LATENCY_BOUND = 16 * 1024  # Tokens for each multiprocessor, up to which a call waits for latency and not bandwidth.
 _BYTES_PER_TOKEN = 1.5  # Of shared memory, with which the summaries of two blocks fit one multiprocessor.
@@ -190,6 +191,14 @@ def choose_layout(
     few_in_flight = rereads or rows * width <= _LATENCY_BOUND * card.multiprocessors
     ahead = turns if turns <= 4 and few_in_flight and not is_sequential else 1
     return Layout(width, height, blocks, threads, ahead if card.bulk_prefetch else 0)
+
+
+def in_one_turn(card: Card, teams: int, layout: Layout) -> Layout:
+    """`layout` with clusters of 16 and a warp for each tile, if the card has that many to spare."""
+    tiles, blocks = layout.tiles * layout.blocks, 2 * _PORTABLE_CLUSTER
+    if card.largest_cluster < blocks or tiles <= 8 * layout.blocks or tiles > 16 * blocks or teams > _LARGE_CLUSTERS:
+        return layout
+    return dataclasses.replace(layout, blocks=blocks, threads=128 * max(2, ceil_div(tiles, 4 * blocks)), ahead=1)
 
 
 def scan_layout(card: Card, rows: int, whole: Layout) -> Layout | None:

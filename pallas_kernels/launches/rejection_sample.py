@@ -13,7 +13,7 @@ import dataclasses
 import math
 
 from pallas_kernels.block.card import Card
-from pallas_kernels.block.layout import Layout, choose_layout, has_room
+from pallas_kernels.block.layout import Layout, choose_layout, has_room, in_one_turn
 from pallas_kernels.block.planning import Memory, Plan
 from pallas_kernels.block.team import Team
 from pallas_kernels.launches.draft_softmax import plan_draft_softmax
@@ -96,6 +96,7 @@ def _plan_residuals(plan: Plan) -> None:
     requests, rows, width = plan.operands.shape
     heavy = not has_room(plan.card, requests * (rows - 1))
     layout = choose_layout(plan.card, requests, width, plan.options.vocab, heavy=heavy)
+    layout = in_one_turn(plan.card, requests * (rows - 1), layout)
 
     def memory(layout: Layout) -> Memory:
         return layout.row_memory(selects=False) | Adjustments.memory(layout, plan.operands)
@@ -131,7 +132,7 @@ def plan_rejection(plan: Plan) -> None:
         launch_on_rows(plain, "verify_sequential", _verify_and_decide, _round_outputs(plan), is_sequential=True)
     else:
         verdicts = Results(verdicts=ArraySpec((*shape[:2], VERDICT_WORDS), U32))
-        launch_on_rows(plain, "verify", verify, verdicts, scan_alone=scan_alone)
+        launch_on_rows(plain, "verify", verify, verdicts, scan_alone=scan_alone, reads_draft=True)
         if by_block and shape[1] > 1:
             _plan_residuals(plain)
         plain.launch("decide", _decide, _round_outputs(plan), Layout(1, 1, 1, 128), lambda _: {})

@@ -17,6 +17,7 @@ from pallas_kernels.block.layout import (
     ceil_div,
     choose_layout,
     has_room,
+    in_one_turn,
     scan_layout,
 )
 from pallas_kernels.block.planning import Memory, Plan, Work
@@ -202,10 +203,12 @@ def launch_on_rows(
     *,
     is_sequential: bool = False,
     scan_alone: Work | None = None,
+    reads_draft: bool = False,
 ) -> None:
     """Gives a team to each row of the logits or, if `work` `is_sequential`, to each request.
 
-    `scan_alone` is `work` up to the end of its scan, which a card without clusters may launch first.
+    `scan_alone` is `work` up to the end of its scan, which a card without clusters may launch first. A team that
+    `reads_draft` rows beside the logits has twice the loads, and gains from a larger cluster.
     """
     (requests, rows, width), options = plan.operands.shape, plan.options
     teams, heavy = 1 if is_sequential else rows, _is_heavy(plan, is_sequential)
@@ -227,6 +230,8 @@ def launch_on_rows(
     if layout.blocks == teams == 1 and plan.operands.logits.dtype == F32 and not (heavy or is_sequential):
         # With a block for every multiprocessor, their own loads keep the memory busy, and a prefetch only slows them.
         layout = dataclasses.replace(layout, ahead=0) if requests > plan.card.multiprocessors else layout
+    if reads_draft and not heavy:
+        layout = in_one_turn(plan.card, requests * teams, layout)
     hands_over = plan.operands.top_n_sigma is None  # A summary holds no deviation.
     if scan_alone and hands_over and (first := scan_layout(plan.card, requests * teams, layout)):
         handover = ArraySpec((requests, rows, summary.size(layout, len(scanned))), U32, scratch=True)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from pallas_kernels.block.planning import Plan
 from pallas_kernels.block.team import Team
-from pallas_kernels.launches import unfiltered
 from pallas_kernels.launches.row_task import RowTask, extra_outputs, launch_on_rows
+from pallas_kernels.launches.unfiltered import plan_unfiltered
 from pallas_kernels.load.logits import RawLogits
 from pallas_kernels.load.probabilities import Probabilities
 from pallas_kernels.load.request import draw_key, unless_padding
@@ -70,7 +70,7 @@ def plan_sample(plan: Plan) -> None:
     outputs = Results(tokens=ArraySpec(rows, plan.options.index_dtype), **extra_outputs(plan).named)
     if plan.operands.uniform:
         launch_on_rows(plan, "sample", _draw_with_callers_noise, outputs, scan_alone=scan_row)
-    elif unfiltered.serves(plan):
-        unfiltered.plan_unfiltered(plan, outputs.replace(status=ArraySpec(rows, I32)))
-    else:
-        launch_on_rows(plan, "sample", _draw, outputs.replace(status=ArraySpec(rows, I32)), scan_alone=scan_row)
+        return
+    outputs = outputs.replace(status=ArraySpec(rows, I32))
+    if not plan_unfiltered(plan, outputs):
+        launch_on_rows(plan, "sample", _draw, outputs, scan_alone=scan_row)

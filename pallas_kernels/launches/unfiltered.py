@@ -1,20 +1,21 @@
 """`sample` with no filter, which can race a row as it arrives and keep nothing of it.
 
-Few logits are cut into parts for the whole card, and a second launch judges those. Otherwise a team streams each row.
+A few short rows fit the registers of a cluster each. A few longer ones are cut into parts for the whole card, and a
+second launch judges those. In a large batch a team streams each row.
 """
 
 from __future__ import annotations
 
-import functools
+import dataclasses
 
-from pallas_kernels.block.layout import FULL_HEIGHT, Layout, ceil_div, choose_layout, scan_layout
+from pallas_kernels.block.layout import FULL_HEIGHT, Layout, ceil_div, choose_layout, has_room
 from pallas_kernels.block.planning import Memory, Plan
 from pallas_kernels.block.team import Team
 from pallas_kernels.launches.row_task import status_of
 from pallas_kernels.load.adjustments import Adjustments
 from pallas_kernels.load.logits import ProcessedLogits, RawLogits
 from pallas_kernels.load.request import Rules, draw_key, unless_padding
-from pallas_kernels.select.rough_race import Stream, rough_luck, score_all
+from pallas_kernels.select.rough_race import Groups, Stream, score_likeliest
 from pallas_kernels.select.standings import Course, Part, Standings, judge
 from pallas_kernels.simt import language as sl
 from pallas_kernels.simt.kernel import Allocation
@@ -25,8 +26,8 @@ from pallas_kernels.spec.operands import Results
 from pallas_kernels.spec.options import Options
 
 _WIDTHS = range(2**14, 2**19 + 1)
-_IN_PARTS_UP_TO = 2048  # Logits in a call, for each multiprocessor.
-_RACERS, _JUDGES = 128, 256  # The threads of a block in the two launches.
+_IN_PARTS_UP_TO = 4096  # Logits in a call, for each multiprocessor.
+_MOST_GROUPS = 32  # That a warp holds, since a lane hashes each.
 
 
 class _Request:
@@ -41,6 +42,15 @@ class _Request:
 
     def rules(self) -> Rules:
         return Rules.read(self.team.operands, self.index, self.options)
+
+    def hold(self, warp: Value, warps: int) -> tuple[Value, Part, Rules]:
+        """This lane's first token and its part. Real rows crowd their best tokens, so groups are dealt in turn."""
+        lane, step = self.team.lane, warps * GROUP
+        first = warp * GROUP + lane
+        in_flight = [self.source.read(first + start, 1) for start in range(0, self.options.vocab, step)]
+        sl.hold_order()  # Or the loads wait for the key.
+        groups, rules = Groups(self.key(), warp + warps * lane), self.rules()
+        return first, score_likeliest(groups, first, step, [finish()[0] for finish in in_flight], rules), rules
 
     def finish(self, rules: Rules, course: Course, parts: list[tuple[Value, Part]]) -> None:
         team, row = self.team, judge(self.team, self.source, self.key, rules, course, parts)
@@ -58,58 +68,73 @@ def _stream(team: Team, index: Value, _: Value, options: Options) -> None:
     request.finish(stream.rules, course, [(first, stream.part)])
 
 
-def _race_parts(team: Team, index: Value, block: Value, options: Options, groups: int) -> None:
-    """A warp's part is that many `groups`."""
-    request, part = _Request(team, index, options), block * team.layout.warps + team.warp
-    first = part * (groups * GROUP)
-    in_flight = [request.source.read(first + GROUP * i + team.lane, 1) for i in range(groups)]
-    sl.hold_order()  # Or the loads wait for the key.
-    luck, rules = rough_luck(request.key(), first, team.lane, groups), request.rules()
-    standings = Standings([score_all(first + team.lane, [finish()[0] for finish in in_flight], luck, rules)], rules)
-    team.results.parts.at(index, part).store_run(0, standings.across_warp(standings.words), where=team.lane == 0)
+def _race_held(team: Team, index: Value, _: Value, options: Options) -> None:
+    request, warps = _Request(team, index, options), team.layout.blocks * team.layout.warps
+    first, part, rules = request.hold(team.rank * team.layout.warps + team.warp, warps)
+    request.finish(rules, Course(team.lane * (warps * GROUP), 1, 1), [(first, part)])
 
 
-def _judge_parts(team: Team, index: Value, _: Value, options: Options, groups: int) -> None:
-    request, count, parts = _Request(team, index, options), team.results.parts.shape[1], []
-    for part in (team.thread + first for first in range(0, count, team.layout.threads)):
-        words = team.results.parts.at(index).load_run(4 * part, 4, where=part < count)
-        parts.append((part * (groups * GROUP), Part.of(words)))
-    request.finish(request.rules(), Course(team.lane, GROUP, groups * GROUP), parts)
+def _race_parts(team: Team, index: Value, block: Value, options: Options) -> None:
+    warp, records = block * team.layout.warps + team.warp, team.results.parts
+    _, part, rules = _Request(team, index, options).hold(warp, records.shape[1])
+    standings = Standings([part], rules)
+    records.at(index, warp).store_run(0, standings.across_warp(standings.words), where=team.lane == 0)
+
+
+def _judge_parts(team: Team, index: Value, _: Value, options: Options) -> None:
+    request, warps, parts = _Request(team, index, options), team.results.parts.shape[1], []
+    for warp in (team.thread + first for first in range(0, warps, team.layout.threads)):
+        words = team.results.parts.at(index).load_run(4 * warp, 4, where=warp < warps)
+        parts.append((warp * GROUP, Part.of(words)))
+    request.finish(request.rules(), Course(team.lane, warps * GROUP, options.vocab), parts)
 
 
 def _memory(layout: Layout) -> Memory:
     return layout.team_memory() | {"bar": Allocation(1, U32)}
 
 
-def _in_parts(plan: Plan) -> bool:
-    requests = plan.operands.shape[0]
-    return requests == 1 or requests * plan.options.vocab <= _IN_PARTS_UP_TO * plan.card.multiprocessors
+def _plan_held(plan: Plan, outputs: Results[ArraySpec]) -> bool:
+    (requests, _, width), card = plan.operands.shape, plan.card
+    layout = Layout(width, FULL_HEIGHT, min(card.largest_cluster, 16 if requests == 1 else 8), 256)
+    fits = plan.options.vocab <= _MOST_GROUPS * layout.blocks * layout.threads
+    if not (fits and layout.clustered and has_room(card, requests)):
+        return False
+    plan.launch("race_held", _race_held, outputs, layout, _memory)
+    return True
 
 
-def _stream_layout(plan: Plan) -> Layout:
+def _plan_parts(plan: Plan, outputs: Results[ArraySpec]) -> bool:
+    """Every multiprocessor gets one block, with a warp for each of its schedulers."""
+    (requests, _, width), vocab, room = plan.operands.shape, plan.options.vocab, plan.card.multiprocessors
+    if requests > 1 and requests * vocab > _IN_PARTS_UP_TO * room:
+        return False
+    layout = Layout(width, FULL_HEIGHT, 1, 128)
+    groups = min(_MOST_GROUPS, ceil_div(vocab, layout.threads * max(room // requests, 1)))
+    blocks = ceil_div(vocab, layout.threads * groups)
+    parts = Results(parts=ArraySpec((requests, blocks * layout.warps, 4), U32))
+    plan.launch("race_parts", _race_parts, parts, layout, lambda _: {}, teams=blocks)
+    plan.launch("judge_parts", _judge_parts, outputs, layout, _memory)
+    return True
+
+
+def _plan_stream(plan: Plan, outputs: Results[ArraySpec]) -> bool:
+    """A warp takes longer over a tile than in a plain scan, so this pays if it has few, or if the card is full."""
     requests, _, width = plan.operands.shape
-    return choose_layout(plan.card, requests, width, width)
+    layout = choose_layout(plan.card, requests, width, width)
+    if requests <= plan.card.multiprocessors and layout.tiles > 2 * layout.warps:
+        return False
+    if plan.operands.logits.dtype == F32 and layout.tiles > 8 * layout.warps:  # A prefetch only slows such loads.
+        layout = dataclasses.replace(layout, ahead=0)
+    plan.launch("race_stream", _stream, outputs, layout, _memory)
+    return True
 
 
-def serves(plan: Plan) -> bool:
-    """A card with no clusters gives a row one block, so it streams only as many rows as fill it."""
-    (requests, rows, width), options = plan.operands.shape, plan.options
+_WAYS = (_plan_held, _plan_parts, _plan_stream)
+
+
+def plan_unfiltered(plan: Plan, outputs: Results[ArraySpec]) -> bool:
+    """Plans the first way that suits the call, and says whether there was one."""
+    (_, rows, width), options = plan.operands.shape, plan.options
     tokens_alone = not options.shows_kept_set and options.num_logprobs is None
     is_plain = not options.truncate and options.noise_dtype == F32 and not Adjustments.wanted(plan.operands)
-    if rows != 1 or width not in _WIDTHS or not tokens_alone or not is_plain:
-        return False
-    return _in_parts(plan) or not scan_layout(plan.card, requests, _stream_layout(plan))
-
-
-def plan_unfiltered(plan: Plan, outputs: Results[ArraySpec]) -> None:
-    if not _in_parts(plan):
-        plan.launch("race", _stream, outputs, _stream_layout(plan), _memory)
-        return
-    # Hashing sets the time, so every multiprocessor gets one block. A lane hashes one group of its warp's part.
-    (requests, _, width), vocab = plan.operands.shape, plan.options.vocab
-    groups = min(32, ceil_div(vocab, _RACERS * max(plan.card.multiprocessors // requests, 1)))
-    blocks = ceil_div(vocab, _RACERS * groups)
-    parts = Results(parts=ArraySpec((requests, blocks * _RACERS // 32, 4), U32))
-    race, decide = (functools.partial(work, groups=groups) for work in (_race_parts, _judge_parts))
-    plan.launch("race_parts", race, parts, Layout(width, FULL_HEIGHT, 1, _RACERS), lambda _: {}, teams=blocks)
-    plan.launch("judge_parts", decide, outputs, Layout(width, FULL_HEIGHT, 1, _JUDGES), _memory)
+    return rows == 1 and width in _WIDTHS and tokens_alone and is_plain and any(way(plan, outputs) for way in _WAYS)

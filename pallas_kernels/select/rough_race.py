@@ -19,6 +19,7 @@ from pallas_kernels.spec.noise import GROUP
 
 _SERIES_BELOW = 2.0**-5
 _LIFT = 4.0  # The largest logit scores at least -log(q) > -3, so this makes every bound that matters positive.
+_SCORED = 2
 _PLACES = 31  # The low bits of a bound, which give way to the token's place in its lane.
 
 
@@ -32,34 +33,40 @@ def _luck(q: Value) -> Value:
     return sl.fast_log2(q) * -math.log(2)
 
 
-class _Groups:
-    """`noise.exponential`, roughly, for the 32 groups from `first`. Lane i hashes the i-th."""
+class Groups:
+    """`noise.exponential`, roughly, for 32 groups. Each lane hashes its `own`."""
 
-    def __init__(self, key: noise.Words, first: Value, lane: Value) -> None:
-        bits = noise.group_bits(key, first + lane)
+    def __init__(self, key: noise.Words, own: Value) -> None:
+        bits = noise.group_bits(key, own)
         self._key, self._low_bits, self.least = key, bits[1], _exponential(bits) * (1 / GROUP)
 
-    def values(self, group: Value | int, token: Value) -> tuple[Value, Value]:
-        """The least q of the token's `group`, and its own."""
-        least, low_bits, token = sl.shuffle(self.least, group), sl.shuffle(self._low_bits, group), token.view(U32)
+    def values(self, owner: Value, token: Value) -> tuple[Value, Value]:
+        """The least q of the token's group, which the lane `owner` hashed, and its own."""
+        least, low_bits, token = sl.shuffle(self.least, owner), sl.shuffle(self._low_bits, owner), token.view(U32)
         excess = _exponential(noise.token_bits(self._key, token))
         return least, sl.where(noise.is_least((None, low_bits), token), least, least + excess)
 
 
-def rough_luck(key: noise.Words, first: Value, lane: Value, count: int) -> list[Value]:
-    """-log(q) for this lane's token of `count` groups, from the token `first`."""
-    groups = _Groups(key, first // GROUP, lane)
-    return [_luck(groups.values(i, first + GROUP * i + lane)[1]) for i in range(count)]
+def score_likeliest(groups: Groups, first: Value, step: int, given: list[Value], rules: Rules) -> Part:
+    """A lane's tokens, each `step` from `first`. Those with the best bounds are scored, with no loop.
 
-
-def score_all(first: Value, given: list[Value], luck: list[Value], rules: Rules) -> Part:
-    """A lane's tokens, which are a group apart."""
+    The next bound stands in for the rest. It is far too high, but nearly always far below the row's winner too.
+    """
     values = [sl.flush(sl.without_nan(x)) for x in given]
     part = Part.empty(sl.tree(sl.maximum, values), ~(sl.tree(sl.maximum_or_nan, given) < math.inf))
-    weights, lucky = rough_weights(rules, part.top), has_luck(rules, part.top)
-    for i, (x, own) in enumerate(zip(values, luck, strict=True)):
-        part = part.entered(weights.log(x) + sl.where(lucky, own, 0), first + GROUP * i)
-    return part
+    weights, lucky, most = rough_weights(rules, part.top), has_luck(rules, part.top), _luck(groups.least)
+    leading = [order.sortable(part.best)] * (_SCORED + 1)
+    for place, x in enumerate(values):
+        bound = weights.log(x) + sl.where(lucky, sl.shuffle(most, place), 0)
+        entry = (order.sortable(bound) | _PLACES) ^ place
+        for i, held in enumerate(leading):
+            leading[i], entry = sl.maximum(held, entry), sl.minimum(held, entry)
+    for entry in leading[:_SCORED]:
+        group = (~entry & _PLACES).view(I32)
+        least, q = groups.values(group, token := first + step * group)
+        score = order.unsortable(entry | _PLACES) + sl.where(lucky, _luck(q) - _luck(least), 0)
+        part = part.entered(score, token)
+    return part._replace(second=sl.maximum(part.second, order.unsortable(leading[-1] | _PLACES)))
 
 
 class Stream:
@@ -103,7 +110,7 @@ class Stream:
 
     def _race(self, tile: Tile) -> None:
         lane, height = self.team.lane, len(tile.starts)
-        groups = _Groups(self.key, tile.row_index * (self.team.layout.tile // GROUP), lane)
+        groups = Groups(self.key, tile.row_index * (self.team.layout.tile // GROUP) + lane)
         runs, maxima, top = clean(self.source.read_tile(tile), self._saw_non_finite)
         top = sl.maximum(self.part.top, sl.flush(order.warp_max(top)))
         self._assign(self.part.under(top, self.rules))

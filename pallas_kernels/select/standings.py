@@ -39,7 +39,10 @@ def has_luck(rules: Rules, top: Value) -> Value:
 
 
 class Part(NamedTuple):
-    """Some tokens' largest logit, their two best scores relative to it, and the first token with the best."""
+    """Some tokens' largest logit, their two best scores relative to it, and the first token with the best.
+
+    `second` may be too high.
+    """
 
     top: Value
     best: Value

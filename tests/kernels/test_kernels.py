@@ -111,6 +111,16 @@ def test_the_bounds_of_the_race_lose_no_winner(kernels):
         assert_same(*(sample(implementation=x) for x in (kernels, "xla")))
 
 
+@needs_clusters
+@pytest.mark.parametrize("method", thorough("token", "block", "coupled"))
+def test_verifying_a_lone_request_in_clusters_of_16(kernels, method):
+    batch = mixed_batch(4, 1, 140_000, slots=(3,), faults=False)
+    arguments = batch.keys, batch.logits, *with_drafts(batch, 1)[:2]
+    for params in (SamplingParams(), SamplingParams(0.9, 50, 0.9), SamplingParams(top_p=0.9)):
+        verify = functools.partial(jsampler.rejection_sample, *arguments, jax.device_put(params), method=method)
+        assert_same(verify(implementation=kernels), verify(implementation="xla"))
+
+
 def test_a_long_history_in_a_wide_row(kernels):
     """Groups with many penalised tokens, and rows whose best tokens are all penalised."""
     batch, rng = mixed_batch(4, 8, 9000, extras=("history", "sparse", "bits")), np.random.default_rng(0)

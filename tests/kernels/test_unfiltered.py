@@ -18,10 +18,12 @@ from tests.kernels.every_kernel import planned
 KEY, WIDTH = np.array([0, 3], np.uint32), 16_384
 
 
-@pytest.fixture(params=["in parts", "streamed"])
+@pytest.fixture(params=["held", "parts", "stream"])
 def draw(request, kernels, monkeypatch):
     """Gives the tokens, once they and the status have proved to be those of the general kernel."""
-    monkeypatch.setattr(unfiltered, "_IN_PARTS_UP_TO", 10**9 * (request.param == "in parts"))
+    monkeypatch.setattr(unfiltered, "_WAYS", [getattr(unfiltered, f"_plan_{request.param}")])
+    monkeypatch.setattr(unfiltered, "_IN_PARTS_UP_TO", 10**9)
+    monkeypatch.setattr(unfiltered, "has_room", lambda *_: True)
     jax.clear_caches()
 
     def checked(*arguments, **options):
@@ -36,13 +38,14 @@ def draw(request, kernels, monkeypatch):
 
 
 def test_only_a_call_that_needs_no_summary_of_its_rows_takes_these_kernels():
-    calls = {"lone row": ["race_parts", "judge_parts"], "no filter": ["race"], "256 rows": ["sample"]}
+    calls = {"lone row": ["race_parts", "judge_parts"], "no filter, held": ["race_held"], "256 rows": ["sample"]}
+    calls |= {"no filter": ["race_stream"], "no filter in clusters": ["race_stream"]}
     assert {call: [kernel.name for kernel in planned(call, CARDS["h100"])] for call in calls} == calls
 
 
 @pytest.mark.parametrize(
     ("width", "rows", "extras", "margin"),
-    [(16_500, 10, ("bits",), None), *thorough((70_001, 40, ("dense", "soft_cap"), None), (20_000, 16, ("bool",), 3.0))],
+    [(16_500, 10, ("bits",), None), *thorough((40_001, 24, ("dense", "soft_cap"), None), (20_000, 16, ("bool",), 3.0))],
 )
 def test_a_mixed_batch(draw, monkeypatch, width, rows, extras, margin):
     for module in (rough_race, standings) if margin else ():  # Nearly every draw is then raced again.
@@ -55,12 +58,18 @@ def test_a_mixed_batch(draw, monkeypatch, width, rows, extras, margin):
 
 def test_a_near_tie_is_settled_exactly(draw):
     """The scores differ by less than the rough ones can tell: in one run, one lane, one warp and two."""
-    luck, rivals, steps = -np.log(oracle.noise(KEY, WIDTH)), (7, 133, 8197, 70, 9000), (-2e-6, 0, 2e-6)
+    luck, rivals, steps = -np.log(oracle.noise(KEY, WIDTH)), (7, 133, 2053, 8197, 70, 9000), (-2e-6, 0, 2e-6)
     logits = np.full((len(rivals), len(steps), WIDTH), -np.inf, np.float32)
     for rows, rival in zip(logits, rivals, strict=True):
         rows[:, 5], rows[:, rival] = 0, luck[5] - luck[rival] + np.array(steps)
     tokens = np.array(draw(np.tile(KEY, (*logits.shape[:2], 1)), logits))
     assert (tokens[:, 0] == 5).all() and tokens[:, -1].tolist() == list(rivals)
+
+
+def test_a_winner_behind_better_bounds_in_its_lane(draw):
+    """These tokens share a lane, which may score only the two whose groups are luckiest."""
+    logits = np.where(np.arange(WIDTH) % 2048 == 0, 0, -np.inf).astype(np.float32)
+    assert len(set(draw(KEY, np.tile(logits, (32, 1))))) == 8
 
 
 @pytest.mark.thorough
@@ -91,7 +100,9 @@ def test_extreme_logits_and_temperatures(draw, temperature):
         assert len(set(draw(KEY, logits, jsampler.SamplingParams(temperature), position=position))) > 1
 
 
-@pytest.mark.parametrize(("rows", "vocab"), [(1, 151_936), (8, 49_152), (32, 151_936), (256, 50_257), (2560, 32_000)])
+@pytest.mark.parametrize(
+    ("rows", "vocab"), [(1, 151_936), (1, 32_000), (8, 49_152), (32, 49_152), (256, 50_257), (2560, 32_000)]
+)
 def test_many_draws_on_a_gpu(gpu, rows, vocab):
     """Enough of them for dozens to be too close to call."""
     logits = jax.random.normal(jax.random.key(0), (rows, vocab)) * jnp.resize(jnp.array([3.0, 1, 0]), (rows, 1))

@@ -96,7 +96,7 @@ def _memory(layout: Layout) -> Memory:
 def _plan_held(plan: Plan, outputs: Results[ArraySpec]) -> bool:
     (requests, _, width), card = plan.operands.shape, plan.card
     layout = Layout(width, FULL_HEIGHT, min(card.largest_cluster, 16 if requests == 1 else 8), 256)
-    fits = plan.options.vocab <= _MOST_GROUPS * layout.blocks * layout.threads
+    fits = plan.options.vocab <= _MOST_GROUPS * 8 * layout.threads
     if not (fits and layout.clustered and has_room(card, requests)):
         return False
     plan.launch("race_held", _race_held, outputs, layout, _memory)

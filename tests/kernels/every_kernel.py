@@ -113,7 +113,7 @@ CALLS = {
     "lone row": lambda: _sample(1, WIDE, jnp.bfloat16, jsampler.sample),
     "no filter": lambda: _sample(256, WIDE, jnp.float32, jsampler.sample),
     "no filter in clusters": lambda: _sample(32, 49_152, jnp.bfloat16, jsampler.sample),
-    "no filter, held": lambda: _sample(1, 128_256, jnp.bfloat16, jsampler.sample),
+    "no filter, held": lambda: _sample(8, 65_536, jnp.bfloat16, jsampler.sample),
     "32 rows": lambda: _sample(32, WIDE, jnp.float32),
     "256 rows": lambda: _sample(256, WIDE, jnp.bfloat16),
     "every option": lambda: _every_option(32, 2**18),

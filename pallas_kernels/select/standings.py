@@ -99,8 +99,10 @@ class Standings(Max):
     def across_warp(self, words: Words) -> Words:
         own = Part.of(words).under(order.warp_max(Part.of(words).top), self._rules)
         best = order.warp_max(own.best)
-        token = ~sl.warp_reduce("max", sl.where(own.best == best, ~own.token.view(U32), 0)).view(I32)
-        second = order.warp_max(sl.where(own.token == token, own.second, own.best))
+        leads, leaders = own.best == best, sl.ballot(own.best == best)
+        token = ~sl.warp_reduce("max", sl.where(leads, ~own.token.view(U32), 0)).view(I32)
+        second = order.warp_max(sl.where(leads, own.second, own.best))  # Beside the token's reduction, not after it.
+        second = sl.where(leaders & (leaders - 1) != 0, sl.maximum(best, second), second)
         return Part(own.top, best, second, token, sl.ballot(own.non_finite) != 0).words()
 
 

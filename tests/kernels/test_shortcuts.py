@@ -1,5 +1,7 @@
 """The ways that only some calls take: a tiny p, a cap on the maxima alone, a sorted list, and repeated bias ids."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -62,6 +64,15 @@ def test_a_sorted_list_begins_as_a_short_one_does(kernels, dtype, extras, mode):
     np.testing.assert_array_equal(whole.token_ids[:, :1025], short.token_ids)
     np.testing.assert_array_equal(whole.values[:, :1025], short.values)
     assert (np.sort(whole.token_ids[:, 1:]) == np.arange(1490)[None]).all()
+
+
+@pytest.mark.thorough
+def test_every_logprob_of_a_lone_wide_row(kernels):
+    batch = mixed_batch(2, 1, 140_001, dtype=jnp.bfloat16, extras=("history", "bits"), faults=False)
+    sample = functools.partial(
+        jsampler.sample, batch.keys, batch.logits, batch.params, num_logprobs=-1, **batch.options
+    )
+    assert_same(sample(implementation=kernels), sample(implementation="xla"))
 
 
 @pytest.mark.parametrize(("width", "entries"), [(300, 200), *thorough((40_000, 4096))])

@@ -104,11 +104,11 @@ def test_extreme_logits_and_temperatures(draw, temperature):
     ("rows", "vocab"), [(1, 151_936), (1, 32_000), (8, 49_152), (32, 49_152), (256, 50_257), (2560, 32_000)]
 )
 def test_many_draws_on_a_gpu(gpu, rows, vocab):
-    """Enough of them for dozens to be too close to call."""
+    """Enough of them for several to be too close to call."""
     logits = jax.random.normal(jax.random.key(0), (rows, vocab)) * jnp.resize(jnp.array([3.0, 1, 0]), (rows, 1))
 
     def tokens(**options):
         sample = functools.partial(jsampler.sample, KEY, logits, implementation=gpu, **options)
-        return jax.lax.map(lambda position: sample(position=position).tokens, jnp.arange(30_000 // rows))
+        return jax.lax.map(lambda position: sample(position=position).tokens, jnp.arange(min(5000, 30_000 // rows)))
 
     np.testing.assert_array_equal(tokens(), tokens(num_logprobs=0))

@@ -41,7 +41,7 @@ def has_luck(rules: Rules, top: Value) -> Value:
 class Part(NamedTuple):
     """Some tokens' largest logit, their two best scores relative to it, and the first token with the best.
 
-    `second` may be too high.
+    `second` may be only an upper bound, and so exceed `best`.
     """
 
     top: Value
@@ -101,7 +101,7 @@ class Standings(Max):
         best = order.warp_max(own.best)
         leads, leaders = own.best == best, sl.ballot(own.best == best)
         token = ~sl.warp_reduce("max", sl.where(leads, ~own.token.view(U32), 0)).view(I32)
-        second = order.warp_max(sl.where(leads, own.second, own.best))  # Beside the token's reduction, not after it.
+        second = order.warp_max(sl.maximum(own.second, sl.where(leads, -math.inf, own.best)))
         second = sl.where(leaders & (leaders - 1) != 0, sl.maximum(best, second), second)
         return Part(own.top, best, second, token, sl.ballot(own.non_finite) != 0).words()
 

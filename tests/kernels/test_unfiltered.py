@@ -67,9 +67,10 @@ def test_a_near_tie_is_settled_exactly(draw):
 
 
 def test_a_winner_behind_better_bounds_in_its_lane(draw):
-    """These tokens share a lane, which may score only the two whose groups are luckiest."""
+    """Eight tokens share a lane, which may score only two of them. Their rivals are in another lane and warp."""
     logits = np.where(np.arange(WIDTH) % 2048 == 0, 0, -np.inf).astype(np.float32)
-    assert len(set(draw(KEY, np.tile(logits, (32, 1))))) == 8
+    logits[[1, 33]] = 0.5
+    assert len(set(draw(KEY, np.tile(logits, (64, 1))))) == 10
 
 
 @pytest.mark.thorough

@@ -208,8 +208,7 @@ def launch_on_rows(
     """Gives a team to each row of the logits or, if `work` `is_sequential`, to each request.
 
     `scan_alone` is `work` up to the end of its scan, which a card without clusters may launch first. A team that
-    `reads_draft` rows beside the logits has twice the traffic, and gains from a larger cluster. So does one that writes
-    every logprob.
+    `reads_draft` rows beside the logits has twice the traffic, and gains from a larger cluster.
     """
     (requests, rows, width), options = plan.operands.shape, plan.options
     teams, heavy = 1 if is_sequential else rows, _is_heavy(plan, is_sequential)
@@ -231,7 +230,7 @@ def launch_on_rows(
     if layout.blocks == teams == 1 and plan.operands.logits.dtype == F32 and not (heavy or is_sequential):
         # With a block for every multiprocessor, their own loads keep the memory busy, and a prefetch only slows them.
         layout = dataclasses.replace(layout, ahead=0) if requests > plan.card.multiprocessors else layout
-    if (reads_draft and not heavy) or options.lists_by_sorting:
+    if reads_draft and not heavy:
         layout = in_one_turn(plan.card, requests * teams, layout)
     hands_over = plan.operands.top_n_sigma is None  # A summary holds no deviation.
     if scan_alone and hands_over and (first := scan_layout(plan.card, requests * teams, layout)):

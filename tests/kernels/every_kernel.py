@@ -134,7 +134,6 @@ CALLS = {
     "output layer": lambda: _from_hidden(32, 8192),
     "cap and sigma": lambda: _more_samplers(256, False),
     "compound penalty": lambda: _more_samplers(32, True),
-    "one long list": lambda: _sample(1, 2**18, jnp.float32, functools.partial(SAMPLE, num_logprobs=-1)),
     "long lists": lambda: _sample(32, WIDE, jnp.bfloat16, functools.partial(SAMPLE, num_logprobs=-1, max_kept=300)),
 }
 

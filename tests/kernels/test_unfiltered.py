@@ -74,6 +74,14 @@ def test_a_winner_behind_better_bounds_in_its_lane(draw):
 
 
 @pytest.mark.thorough
+def test_unscored_tokens_in_ordinary_rows(draw, monkeypatch):
+    """With one token scored in a lane, a winner is often known by its bound alone."""
+    monkeypatch.setattr(rough_race, "_SCORED", 1)
+    logits = np.random.default_rng(0).normal(size=(150, 4 * WIDTH)).astype(np.float32)
+    assert len(set(draw(KEY, logits))) > 100
+
+
+@pytest.mark.thorough
 def test_a_greedy_row_takes_the_first_of_its_largest_logits(draw):
     logits = np.full((5, WIDTH), -1, np.float32)
     logits[0, [9000, 1100, 1230]] = 3

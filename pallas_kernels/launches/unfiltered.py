@@ -89,7 +89,7 @@ def _judge_parts(team: Team, index: Value, _: Value, options: Options) -> None:
     request.finish(request.rules(), Course(team.lane, warps * GROUP, options.vocab), parts)
 
 
-def _memory(layout: Layout) -> Memory:
+def _stream_memory(layout: Layout) -> Memory:
     return layout.team_memory() | {"bar": Allocation(1, U32)}
 
 
@@ -99,7 +99,7 @@ def _plan_held(plan: Plan, outputs: Results[ArraySpec]) -> bool:
     fits = plan.options.vocab <= _MOST_GROUPS * 8 * layout.threads
     if not (fits and layout.clustered and has_room(card, requests)):
         return False
-    plan.launch("race_held", _race_held, outputs, layout, _memory)
+    plan.launch("race_held", _race_held, outputs, layout, Layout.team_memory)
     return True
 
 
@@ -113,7 +113,7 @@ def _plan_parts(plan: Plan, outputs: Results[ArraySpec]) -> bool:
     blocks = ceil_div(vocab, layout.threads * groups)
     parts = Results(parts=ArraySpec((requests, blocks * layout.warps, 4), U32))
     plan.launch("race_parts", _race_parts, parts, layout, lambda _: {}, teams=blocks)
-    plan.launch("judge_parts", _judge_parts, outputs, layout, _memory)
+    plan.launch("judge_parts", _judge_parts, outputs, layout, Layout.team_memory)
     return True
 
 
@@ -125,7 +125,7 @@ def _plan_stream(plan: Plan, outputs: Results[ArraySpec]) -> bool:
         return False
     if plan.operands.logits.dtype == F32 and layout.tiles > 8 * layout.warps:  # A prefetch only slows such loads.
         layout = dataclasses.replace(layout, ahead=0)
-    plan.launch("race_stream", _stream, outputs, layout, _memory)
+    plan.launch("race_stream", _stream, outputs, layout, _stream_memory)
     return True
 
 

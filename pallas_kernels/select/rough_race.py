@@ -19,7 +19,7 @@ from pallas_kernels.spec.noise import GROUP
 
 _SERIES_BELOW = 2.0**-5
 _LIFT = 4.0  # The largest logit scores at least -log(q) > -3, so this makes every bound that matters positive.
-_SCORED = 2
+_SCORED = 2  # Of the tokens that a lane holds.
 _PLACES = 31  # The low bits of a bound, which give way to the token's place in its lane.
 
 
@@ -77,16 +77,17 @@ class Stream:
 
     def __init__(self, team: Team, source: Source, key: noise.Words, rules: Rules) -> None:
         self.team, self.source, self.key, self.rules = team, source, key, rules
-        self._fields = [Var(x) for x in Part.empty(sl.constant(-math.inf, F32), sl.constant(False, BOOL))]
         self._saw_non_finite = Var(0, U32)
+        self._fields = [Var(x) for x in Part.empty(sl.constant(-math.inf, F32), self._saw_non_finite != 0)[:-1]]
         self._temperature = 1 / rules.scale
 
     @property
     def part(self) -> Part:
-        return Part(*(field.get() for field in self._fields))._replace(non_finite=self._saw_non_finite != 0)
+        top, best, second, token = (field.get() for field in self._fields)
+        return Part(top, best, second, token, self._saw_non_finite != 0)
 
     def _assign(self, part: Part) -> None:
-        for field, value in zip(self._fields, part, strict=True):
+        for field, value in zip(self._fields, part[:-1], strict=True):
             field.set(value)
 
     @property

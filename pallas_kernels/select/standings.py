@@ -99,7 +99,8 @@ class Standings(Max):
     def across_warp(self, words: Words) -> Words:
         own = Part.of(words).under(order.warp_max(Part.of(words).top), self._rules)
         best = order.warp_max(own.best)
-        leads, leaders = own.best == best, sl.ballot(own.best == best)
+        leads = own.best == best
+        leaders = sl.ballot(leads)
         token = ~sl.warp_reduce("max", sl.where(leads, ~own.token.view(U32), 0)).view(I32)
         second = order.warp_max(sl.maximum(own.second, sl.where(leads, -math.inf, own.best)))
         second = sl.where(leaders & (leaders - 1) != 0, sl.maximum(best, second), second)

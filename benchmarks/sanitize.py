@@ -59,7 +59,8 @@ def _calls(vocab: int, batch: int = len(cases.FILTERS)) -> Iterator[Job]:
     )
     more = params.replace(top_n_sigma=2.0, soft_cap=30.0, compound_penalty=1.1)
     yield "more samplers", partial(jsampler.sample, order="joint"), (key, one, more), rich
-    yield "many logprobs", partial(jsampler.sample, num_logprobs=-1), (key, one.astype("bfloat16"), params), {}
+    for dtype in ("float16", "bfloat16"):  # Their sort keys differ in width.
+        yield f"many logprobs, {dtype}", partial(jsampler.sample, num_logprobs=-1), (key, one.astype(dtype), params), {}
     repeated = np.tile(ids % 100, 50), np.tile(np.round(u[:, :9]), 50)
     yield "repeated bias ids", jsampler.sample, (key, one, params.replace(soft_cap=30.0)), {"bias": repeated}
     yield "kept ids", partial(jsampler.sample, max_kept=130), (key, one, params), {}

@@ -58,10 +58,10 @@ def test_a_mixed_batch(draw, monkeypatch, width, rows, extras, margin):
 
 def test_a_near_tie_is_settled_exactly(draw):
     """The scores differ by less than the rough ones can tell: in one run, one lane, one warp and two."""
-    luck, rivals, steps = -np.log(oracle.noise(KEY, WIDTH)), (7, 133, 2053, 8197, 70, 9000), (-2e-6, 0, 2e-6)
+    luck, rivals, steps = -np.log(oracle.noise(KEY, WIDTH)), (7, 133, 2053, 8197, 70, 9000), np.arange(-2, 3) * 1e-6
     logits = np.full((len(rivals), len(steps), WIDTH), -np.inf, np.float32)
     for rows, rival in zip(logits, rivals, strict=True):
-        rows[:, 5], rows[:, rival] = 0, luck[5] - luck[rival] + np.array(steps)
+        rows[:, 5], rows[:, rival] = 0, luck[5] - luck[rival] + steps
     tokens = np.array(draw(np.tile(KEY, (*logits.shape[:2], 1)), logits))
     assert (tokens[:, 0] == 5).all() and tokens[:, -1].tolist() == list(rivals)
 

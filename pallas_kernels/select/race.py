@@ -26,7 +26,7 @@ from pallas_kernels.simt.language import BOOL, F32, I32, U32, U64, Value, Var
 
 # The winning score is log(mass) - log(Exp(1)), so it is more than this far below log(mass) once in 150 draws.
 _SHORTFALL = math.log(5)
-_STEP_DOWN, _STEPS_DOWN = 3.0, 2  # How the threshold falls while nobody has run, before it is dropped altogether.
+_STEP_DOWN, _STEPS_DOWN = 1.5, 4  # How far and how often the threshold falls, before it drops to the best score.
 
 
 def _pick(values: list[Value], index: Value) -> Value:
@@ -125,7 +125,8 @@ class Race:
         """Races the tokens of `floor`. `log_mass` is a guess at the log of their weight, and affects the time alone.
 
         Only tokens whose bound reaches a threshold are scored. If the best of them clears it, that is the winner.
-        Otherwise its score is the next threshold.
+        Otherwise the threshold falls towards its score by steps: an unlucky token of a lucky group can score so low
+        that every group would contend.
         """
         team, row, reaches = self.team, self.row, self.row.reaches(floor)
         score_threshold = Var(sl.without_nan(log_mass - _SHORTFALL))
@@ -142,8 +143,7 @@ class Race:
             self._assign(team.reduce(Max(*self._words)))
             score = self.score.astype(F32)
             done.set(score >= score_threshold)
-            steps_down = (self.key == 0) & (rounds < _STEPS_DOWN)
-            score_threshold.set(sl.where(steps_down, score_threshold - _STEP_DOWN, score))
+            score_threshold.set(sl.where(rounds < _STEPS_DOWN, sl.maximum(score_threshold - _STEP_DOWN, score), score))
             rounds.set(rounds + 1)
 
 

@@ -1,4 +1,4 @@
-"""The ways that only some calls take: a tiny p, a cap on the maxima alone, a sorted list, and repeated bias ids."""
+"""Ways that only some calls take: a tiny p, a second race, a cap on the maxima, a sorted list, repeated bias ids."""
 
 import functools
 
@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jsampler
+from pallas_kernels.select.race import Race
 from tests.cases import assert_same, mixed_batch, thorough
 
 KEY = np.array([0, 3], np.uint32)
@@ -26,6 +27,20 @@ def test_a_tiny_p_keeps_what_it_should(kernels, order):
                 for x in (kernels, "xla")
             )
         )
+
+
+def test_a_race_after_a_failed_guess_opens_few_groups(monkeypatch):
+    """The dropped winner's group is lucky, but what is left of it scores far below the next winner."""
+    opened, open_groups = [], Race._open
+
+    def counted(race, count, *rest):
+        opened.append(np.max(count.raw))
+        open_groups(race, count, *rest)
+
+    monkeypatch.setattr(Race, "_open", counted)
+    logits, params = np.zeros((24, 8000), np.float32), jsampler.SamplingParams(top_p=0.2)
+    assert_same(*(jsampler.sample(KEY, logits, params, implementation=x) for x in ("interpret", "xla")))
+    assert 0 < max(opened) < 60  # Of 250.
 
 
 @pytest.mark.thorough

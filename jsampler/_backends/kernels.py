@@ -74,12 +74,16 @@ class Kernels(Backend[Any]):
 
 
 def _with_sorted_logprobs(out: Results[jax.Array]) -> Results[jax.Array]:
-    """A slot that emitted no token has the id -1 in every place."""
+    """A slot that emitted no token has the id -1 in every place. XLA fuses a pad, but not two concatenations."""
     drawn, count = out.logprob_ids[..., :1], out.logprob_ids.shape[-1] - 1
     order = jnp.argsort(out.sort_keys, stable=True, dtype=jnp.int32)[..., :count].astype(drawn.dtype)
-    values = out.logprob_values[..., :1], jnp.take_along_axis(out.unsorted_values, order, -1)
-    ids = jnp.concatenate([drawn, jnp.where(drawn < 0, drawn, order)], -1)
-    return out.replace(logprob_ids=ids, logprob_values=jnp.concatenate(values, -1))
+    order = jnp.pad(order, [(0, 0), (0, 0), (1, 0)])
+    is_first = jax.lax.broadcasted_iota(jnp.int32, order.shape, 2) == 0
+    values = jnp.take_along_axis(out.unsorted_values, order, -1, mode="promise_in_bounds", wrap_negative_indices=False)
+    return out.replace(
+        logprob_ids=jnp.where(is_first | (drawn < 0), drawn, order),
+        logprob_values=jnp.where(is_first, out.logprob_values[..., :1], values),
+    )
 
 
 class _JaxKernels(Kernels, JaxBackend):

@@ -17,10 +17,10 @@ SMALL_K = 128  # The largest k that is settled by sorting candidates.
 CANDIDATES = 256  # The most candidates that are sorted.
 BINS = 1024  # Of the histogram that settles any other k or p.
 EXCHANGE_PAIRS = 4  # The most pairs of 32-bit words in one team reduction.
+PORTABLE_CLUSTER, LARGE_CLUSTER = 8, 16  # Blocks. Every card with clusters has the first size.
 
 _MAX_VOCAB = 2**21
 _MOST_GROUPS_PER_THREAD = 31  # A thread marks its groups in one word, and their number is odd.
-_PORTABLE_CLUSTER = 8
 _LARGE_CLUSTERS = 6  # Of 16 blocks, that can count on a processor group each.
 _CLUSTERS_FILL = 0.85  # The share of multiprocessors that clusters can count on, since none spans two processor groups.
 _LATENCY_BOUND = 16 * 1024  # Tokens for each multiprocessor, up to which a call waits for latency and not bandwidth.
@@ -138,14 +138,14 @@ def usable_multiprocessors(card: Card, clustered: bool) -> int:
 
 def has_room(card: Card, teams: int) -> bool:
     """Whether that many full clusters leave each block a multiprocessor, and so all the registers that it wants."""
-    return teams * _PORTABLE_CLUSTER <= usable_multiprocessors(card, clustered=True)
+    return teams * PORTABLE_CLUSTER <= usable_multiprocessors(card, clustered=True)
 
 
 def _fewest_blocks(card: Card, width: int) -> int:
     """The cluster that a row needs for its summary to leave room for a second block."""
     blocks = ceil_div(int(width * _BYTES_PER_TOKEN), card.shared_bytes)
     if blocks > 2:  # Larger clusters also need more shared memory for their exchanges.
-        blocks = _PORTABLE_CLUSTER if blocks < _PORTABLE_CLUSTER else 2 * _PORTABLE_CLUSTER
+        blocks = PORTABLE_CLUSTER if blocks < PORTABLE_CLUSTER else LARGE_CLUSTER
     return min(blocks, card.largest_cluster)
 
 
@@ -173,14 +173,14 @@ def choose_layout(
         return Layout(width, height, 1, 128 if tiles <= 4 else 256, int(card.bulk_prefetch))
 
     room = usable_multiprocessors(card, heavy or is_sequential) * (2 if is_sequential and not heavy else 1)
-    wanted = _PORTABLE_CLUSTER if rereads and not heavy else room // rows
+    wanted = PORTABLE_CLUSTER if rereads and not heavy else room // rows
     needed = _fewest_blocks(card, width)
-    blocks = max(min(wanted, _PORTABLE_CLUSTER, card.largest_cluster, ceil_div(tiles, 8)), needed)
+    blocks = max(min(wanted, PORTABLE_CLUSTER, card.largest_cluster, ceil_div(tiles, 8)), needed)
 
     if blocks == 1:  # A block that has a multiprocessor to itself, and no cluster to help it, should fill it.
         large = (heavy or card.largest_cluster == 1) and rows <= card.multiprocessors
     else:
-        large = (heavy or blocks > wanted) and blocks <= _PORTABLE_CLUSTER
+        large = (heavy or blocks > wanted) and blocks <= PORTABLE_CLUSTER
     long = Layout(width, height, blocks, 256).groups_per_thread > _MOST_GROUPS_PER_THREAD
     threads = 512 if long or (large and tiles > 8 * blocks) else 256
     turns = ceil_div(tiles, blocks * threads // 32)
@@ -195,7 +195,7 @@ def choose_layout(
 
 def in_one_turn(card: Card, teams: int, layout: Layout) -> Layout:
     """`layout` with clusters of 16 and a warp for each tile, if the card has that many to spare."""
-    tiles, blocks = layout.tiles * layout.blocks, 2 * _PORTABLE_CLUSTER
+    tiles, blocks = layout.tiles * layout.blocks, LARGE_CLUSTER
     if card.largest_cluster < blocks or tiles <= 8 * layout.blocks or tiles > 16 * blocks or teams > _LARGE_CLUSTERS:
         return layout
     return dataclasses.replace(layout, blocks=blocks, threads=128 * max(2, ceil_div(tiles, 4 * blocks)), ahead=1)

@@ -21,10 +21,11 @@ from pallas_kernels.block.layout import (
     scan_layout,
 )
 from pallas_kernels.block.planning import Memory, Plan, Work
+from pallas_kernels.block.team import Team
 from pallas_kernels.block.tiles import Runs, Tile, own_tiles
 from pallas_kernels.load.adjustments import Adjustments
 from pallas_kernels.load.logits import ProcessedLogits, RawLogits
-from pallas_kernels.load.request import Rules
+from pallas_kernels.load.request import Rules, unless_padding
 from pallas_kernels.select import order, summary
 from pallas_kernels.select.kept_ids import write_kept_ids
 from pallas_kernels.select.logprobs import write_logprobs
@@ -46,6 +47,12 @@ from pallas_kernels.spec.options import UNLIMITED, Options, Status
 def status_of(non_finite: Value, top: Value, rules: Rules) -> Value:
     conditions = {Status.NON_FINITE: non_finite, Status.EMPTY: top == -math.inf, Status.BAD_PARAMS: rules.bad}
     return functools.reduce(operator.or_, [sl.where(holds, int(flag), 0, I32) for flag, holds in conditions.items()])
+
+
+def write_draw(team: Team, request: Value, draft_index: Value, token: Value, status: Value) -> None:
+    team.results.tokens.at(request, draft_index).store(0, token, where=team.leader)
+    status = unless_padding(team.operands, request, status)
+    team.results.status.at(request, draft_index).store(0, status, where=team.leader)
 
 
 class RowTask:

@@ -8,13 +8,21 @@ from __future__ import annotations
 
 import dataclasses
 
-from pallas_kernels.block.layout import FULL_HEIGHT, Layout, ceil_div, choose_layout, has_room
+from pallas_kernels.block.layout import (
+    FULL_HEIGHT,
+    LARGE_CLUSTER,
+    PORTABLE_CLUSTER,
+    Layout,
+    ceil_div,
+    choose_layout,
+    has_room,
+)
 from pallas_kernels.block.planning import Memory, Plan
 from pallas_kernels.block.team import Team
-from pallas_kernels.launches.row_task import status_of
+from pallas_kernels.launches.row_task import status_of, write_draw
 from pallas_kernels.load.adjustments import Adjustments
 from pallas_kernels.load.logits import ProcessedLogits, RawLogits
-from pallas_kernels.load.request import Rules, draw_key, unless_padding
+from pallas_kernels.load.request import Rules, draw_key
 from pallas_kernels.select.rough_race import Groups, Stream, score_likeliest
 from pallas_kernels.select.standings import Course, Part, Standings, judge
 from pallas_kernels.simt import language as sl
@@ -53,10 +61,8 @@ class _Request:
         return first, score_likeliest(groups, first, step, [finish()[0] for finish in in_flight], rules), rules
 
     def finish(self, rules: Rules, course: Course, parts: list[tuple[Value, Part]]) -> None:
-        team, row = self.team, judge(self.team, self.source, self.key, rules, course, parts)
-        status = unless_padding(team.operands, self.index, status_of(row.non_finite, row.top, rules))
-        team.results.tokens.at(self.index, self.row).store(0, row.token, where=team.leader)
-        team.results.status.at(self.index, self.row).store(0, status, where=team.leader)
+        row = judge(self.team, self.source, self.key, rules, course, parts)
+        write_draw(self.team, self.index, self.row, row.token, status_of(row.non_finite, row.top, rules))
 
 
 def _stream(team: Team, index: Value, _: Value, options: Options) -> None:
@@ -95,8 +101,9 @@ def _stream_memory(layout: Layout) -> Memory:
 
 def _plan_held(plan: Plan, outputs: Results[ArraySpec]) -> bool:
     (requests, _, width), card = plan.operands.shape, plan.card
-    layout = Layout(width, FULL_HEIGHT, min(card.largest_cluster, 16 if requests == 1 else 8), 256)
-    fits = plan.options.vocab <= _MOST_GROUPS * 8 * layout.threads
+    blocks = min(card.largest_cluster, LARGE_CLUSTER if requests == 1 else PORTABLE_CLUSTER)
+    layout = Layout(width, FULL_HEIGHT, blocks, 256)
+    fits = plan.options.vocab <= _MOST_GROUPS * PORTABLE_CLUSTER * layout.threads
     if not (fits and layout.clustered and has_room(card, requests)):
         return False
     plan.launch("race_held", _race_held, outputs, layout, Layout.team_memory)

@@ -195,6 +195,7 @@ def launch(kernel: Kernel, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
 
         emit(jax.lax.axis_index("task"), *refs)
 
+    assert kernel.threads % _WARPGROUP == 0, "Mosaic launches whole warpgroups, and a barrier would wait for the rest"
     clusters = {"cluster": (kernel.cluster,), "cluster_names": ("rank",)} if kernel.cluster > 1 else {}
     written = plgpu.kernel(
         body,

@@ -21,7 +21,7 @@ PORTABLE_CLUSTER, LARGE_CLUSTER = 8, 16  # Blocks. Every card with clusters has 
 
 _MAX_VOCAB = 2**21
 _MOST_GROUPS_PER_THREAD = 31  # A thread marks its groups in one word, and their number is odd.
-_LARGE_CLUSTERS = 6  # Of 16 blocks, that can count on a processor group each.
+_MOST_LARGE_TEAMS = 6  # Clusters of 16 that can count on a processor group each.
 _CLUSTERS_FILL = 0.85  # The share of multiprocessors that clusters can count on, since none spans two processor groups.
 _LATENCY_BOUND = 16 * 1024  # Tokens for each multiprocessor, up to which a call waits for latency and not bandwidth.
 _BYTES_PER_TOKEN = 1.5  # Of shared memory, with which the summaries of two blocks fit one multiprocessor.
@@ -196,7 +196,7 @@ def choose_layout(
 def in_one_turn(card: Card, teams: int, layout: Layout) -> Layout:
     """`layout` with clusters of 16 and a warp for each tile, if the card has that many to spare."""
     tiles, blocks = layout.tiles * layout.blocks, LARGE_CLUSTER
-    if card.largest_cluster < blocks or tiles <= 8 * layout.blocks or tiles > 16 * blocks or teams > _LARGE_CLUSTERS:
+    if card.largest_cluster < blocks or tiles <= 8 * layout.blocks or tiles > 16 * blocks or teams > _MOST_LARGE_TEAMS:
         return layout
     return dataclasses.replace(layout, blocks=blocks, threads=128 * max(2, ceil_div(tiles, 4 * blocks)), ahead=1)
 

@@ -23,6 +23,11 @@ def thorough(*cases):
     return [pytest.param(*(case if isinstance(case, tuple) else [case]), marks=pytest.mark.thorough) for case in cases]
 
 
+def capture(graph):
+    """In PyTorch's default mode, a capture fails whenever XLA's monitor thread happens to query a stream."""
+    return pytest.importorskip("torch").cuda.graph(graph, capture_error_mode="thread_local")
+
+
 def chi_square(counts, probs):
     """The p-value of `counts` under `probs`. Cells that expect fewer than 10 are pooled."""
     counts, expected = np.ravel(counts), np.ravel(probs) / np.sum(probs) * np.sum(counts)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jsampler
-from tests.cases import thorough
+from tests.cases import capture, thorough
 
 VOCAB = 6
 
@@ -53,7 +53,7 @@ def api(request):
 
     def in_a_graph(function):
         def run(*tensors):
-            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            with capture(graph := torch.cuda.CUDAGraph()):
                 result = function(*tensors)
             graph.replay()
             return result

@@ -5,11 +5,13 @@ import contextlib
 import os
 import subprocess
 import sys
+import time
 
 import pytest
 
 import jsampler
 from pallas_kernels.simt import nvrtc
+from tests.cases import capture
 
 torch = pytest.importorskip("torch")
 jt = pytest.importorskip("jsampler.torch")
@@ -99,7 +101,7 @@ def test_graph_replay_equals_the_eager_sequence():
     step = decoder()
     eager = [step().tolist() for _ in range(6)]
     step, graph, replayed = decoder(), torch.cuda.CUDAGraph(), []
-    with torch.cuda.graph(graph):
+    with capture(graph):
         tokens = step()
     for _ in range(6):
         graph.replay()
@@ -107,10 +109,44 @@ def test_graph_replay_equals_the_eager_sequence():
     assert replayed == eager and len(set(map(tuple, eager))) == 6
 
 
+def test_a_long_capture_and_jax_leave_each_other_working():
+    logits = peaked(5)
+    with jt.force_dlpack():
+        jt.sample(0, logits)
+    jt.sample(0, logits)
+    with capture(graph := torch.cuda.CUDAGraph()):
+        time.sleep(6)  # XLA queries its streams every 5 s.
+        tokens = jt.sample(0, logits).tokens
+    graph.replay()
+    with jt.force_dlpack():
+        assert tokens.tolist() == jt.sample(0, logits).tokens.tolist() == [5] * ROWS
+
+
+def test_direct_launches_do_not_start_jax():
+    """Engines capture in PyTorch's default mode, which a started JAX would break."""
+    code = """
+import torch, jsampler.torch as jt
+from jax._src import xla_bridge
+logits, params = torch.randn(8, 2, 4096, device="cuda"), jt.SamplingParams(0.9, 50, 0.9, repetition_penalty=1.1)
+drafts, slots = logits[:, :1].argmax(-1), torch.arange(8, device="cuda")
+history = jt.History.from_tokens(drafts, None, 4096)
+history.append_(drafts[:, 0])
+jt.sample(slots, logits[:, 0], params, history=history, slots=slots, num_logprobs=5, return_kept=True)
+jt.sample(0, logits[:, 0], num_logprobs=-1, noise_dtype=torch.float64)
+for method in ("token", "block"):
+    jt.rejection_sample(0, logits, drafts, None, params, draft_logits=logits[:, 1:], history=history, method=method)
+jt.sample_from_hidden(0, logits[:, 0, :8], jt.prepare_output_layer(logits[:, 1].T), screen=True)
+jt.token_logprobs(logits.requires_grad_(), drafts.expand(-1, 2)).sum().backward()
+assert not xla_bridge.backends_are_initialized()
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
 @pytest.mark.parametrize(("options", "message"), [({"implementation": "xla"}, "DLPack"), ({}, "once first")])
 def test_what_cannot_be_captured_raises(options, message):
     logits = torch.zeros(2, 777, device="cuda")
-    with pytest.raises(RuntimeError, match=message), torch.cuda.graph(torch.cuda.CUDAGraph()):
+    with pytest.raises(RuntimeError, match=message), capture(torch.cuda.CUDAGraph()):
         jt.sample(0, logits + 1, **options)
 
 

@@ -6,7 +6,7 @@ import pytest
 import jsampler
 from tests.api.test_history import check, come_and_go
 from tests.api.test_tables import by_slot, flat_round
-from tests.cases import assert_same, mixed_batch, thorough
+from tests.cases import assert_same, capture, mixed_batch, thorough
 from tests.torch.test_routes import both, host
 
 torch = pytest.importorskip("torch")
@@ -89,7 +89,7 @@ def test_updates_on_cuda_never_wait_and_can_be_captured(window):
     history = jt.History.from_tokens(torch.ones(3, 1, dtype=torch.int64, device="cuda"), None, 40, window=window)
     rows, tokens, graph = torch.tensor([2, -1]).cuda(), torch.tensor([5, 6]).cuda(), torch.cuda.CUDAGraph()
     update(history, rows, tokens)
-    with torch.cuda.graph(graph):  # A wait for the device would fail the capture.
+    with capture(graph):  # A wait for the device would fail the capture.
         update(history, rows, tokens)
     rows.copy_(torch.tensor([7, 0]))
     graph.replay()

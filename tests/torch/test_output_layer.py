@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.api.test_output_layer import lookalikes, ordinary
-from tests.cases import assert_same, mixed_batch, thorough
+from tests.cases import assert_same, capture, mixed_batch, thorough
 
 torch = pytest.importorskip("torch")
 jt = pytest.importorskip("jsampler.torch")
@@ -83,7 +83,7 @@ def test_a_cuda_graph_replays_it(screen):
     params, state = jt.SamplingParams(top_k=[0, 0, 50, 50] * 2, top_p=[1, 0.9] * 4), torch.zeros_like(hidden)
     params = params.replace(top_k=tensor(params.top_k, "cuda"), top_p=tensor(params.top_p, "cuda"))
     jt.sample_from_hidden(0, state, layer, params, screen=screen)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    with capture(graph := torch.cuda.CUDAGraph()):
         tokens = jt.sample_from_hidden(0, state, layer, params, screen=screen).tokens
     state.copy_(hidden)
     graph.replay()

@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
-import warnings
-
 Shape = tuple[int, ...]
 
 
@@ -35,18 +31,12 @@ def by_request(**leading: Shape) -> tuple[Shape, list[Shape]]:
     return whole, [aligned[name] for name in leading]
 
 
-def warn_if_ambiguous(name: str, given: Shape, rest: Shape, batch: Shape) -> None:
+def refuse_if_ambiguous(name: str, given: Shape, rest: Shape, batch: Shape) -> None:
     """A sampler broadcasts `given` to the last axes of `batch`, as NumPy does. It may be meant for the first."""
     if set(given) - {1} and _fits(given, batch):
         ones = (1,) * (len(batch) - len(given))
-        _warn_once(
-            f"{name} with shape {(*given, *rest)} fits both ends of the leading axes {batch}, and goes to the last. "
+        raise ValueError(
+            f"{name} with shape {(*given, *rest)} fits both ends of the leading axes {batch}. "
             f"For a value per sequence, use the form [B, 1{', ...' * bool(rest)}], here {(*given, *ones, *rest)}. "
             f"For a value per position, use shape {(*ones, *given, *rest)}."
         )
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    ours = [frame.frame.f_globals.get("__name__", "").startswith("jsampler.") for frame in inspect.stack(0)]
-    warnings.warn(message, stacklevel=[*ours, False].index(False) + 1)

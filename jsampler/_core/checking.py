@@ -126,7 +126,7 @@ class _Checker:
         if not fits or (not entry.broadcasts and given != self.batch):
             raise self.wrong_shape(entry, (*self.batch, *rest), " or broadcast to it" * entry.broadcasts)
         if split < len(self.batch):
-            axes.warn_if_ambiguous(argument(entry, self.specs), given, rest, self.batch)
+            axes.refuse_if_ambiguous(argument(entry, self.specs), given, rest, self.batch)
         return batch
 
     def table_shape(self, entry: Entry, shape: Shape, rest: Shape) -> Shape:

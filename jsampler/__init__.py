@@ -21,7 +21,7 @@ from jsampler.results import DraftResult, KeptIds, Logprobs, PaddedDrafts, Rejec
 from jsampler.sampling import process_logits, random_sample, sample, topk_gumbel_sample
 from jsampler.trees import verify_tree
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Choice",

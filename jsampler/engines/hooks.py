@@ -6,15 +6,29 @@ import dataclasses
 import importlib.metadata
 import inspect
 import operator
+import os
 import pkgutil
+
+from packaging.version import Version
+
+ALLOW_UNTESTED = "JSAMPLER_ALLOW_UNTESTED"
 
 
 @dataclasses.dataclass(frozen=True)
 class Engine:
-    """A distribution, and the version of it that a plug-in was tested with."""
+    """A distribution, and the newest version of it that a plug-in was tested with."""
 
     name: str
     tested: str
+
+    def refuse_newer(self) -> None:
+        """A new release can add a setting that the plug-in would ignore, while every hook stays as it was."""
+        installed = importlib.metadata.version(self.name)
+        if Version(installed).release > Version(self.tested).release and os.environ.get(ALLOW_UNTESTED) != "1":
+            raise RuntimeError(
+                f"jsampler's plug-in was tested with {self.name} up to {self.tested}, and {installed} may have "
+                f"sampling settings that it would ignore. Upgrade jsampler, or set {ALLOW_UNTESTED}=1 to run it anyway."
+            )
 
     def require(self, target: str, parameters: str | None = None) -> None:
         """`target` is "module:name". `parameters` lists all that it takes, with spaces between."""

@@ -20,6 +20,16 @@ def test_a_hook_that_is_there_passes_and_one_that_moved_is_named():
         ENGINE.require_attributes(ENGINE, "name tested.slots")
 
 
+def test_a_newer_engine_is_refused_unless_the_user_opts_in(monkeypatch):
+    monkeypatch.delenv("JSAMPLER_ALLOW_UNTESTED", raising=False)
+    Engine("pytest", tested=pytest.__version__).refuse_newer()
+    Engine("pytest", tested="999.0").refuse_newer()
+    with pytest.raises(RuntimeError, match=rf"up to 0\.0, and {pytest.__version__} .*JSAMPLER_ALLOW_UNTESTED=1"):
+        ENGINE.refuse_newer()
+    monkeypatch.setenv("JSAMPLER_ALLOW_UNTESTED", "1")
+    ENGINE.refuse_newer()
+
+
 def test_a_missing_engine_is_an_import_error():
     with pytest.raises(ImportError, match="no-such-engine"):
         Engine("no-such-engine", tested="1").require("no_such_engine:hook")

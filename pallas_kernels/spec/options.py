@@ -23,6 +23,7 @@ class Status(enum.IntFlag):
     NON_FINITE = 1
     EMPTY = 2
     BAD_PARAMS = 4
+    STALE = 8  # The weights of an output layer changed after it was prepared.
 
 
 class FilterOrder(NamedTuple):

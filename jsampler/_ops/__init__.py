@@ -1,0 +1,1 @@
+"""The logic of each operation, written once for JAX and PyTorch."""

@@ -5,6 +5,8 @@ try:
 except ImportError as error:
     raise ImportError("jsampler.torch needs PyTorch: install jsampler with its 'torch' extra") from error
 
+import typing as _typing
+
 from jsampler.params import Status
 from jsampler.results import KeptIds
 from jsampler.torch.dispatch import Route, force_dlpack, last_route, warm_up
@@ -18,7 +20,6 @@ from jsampler.torch.functions import (
     topk_gumbel_sample,
     verify_tree,
 )
-from jsampler.torch.generation import Generate
 from jsampler.torch.helpers import (
     allowed_ids_mask,
     bad_words_mask,
@@ -38,15 +39,12 @@ from jsampler.torch.output_layer import (
     screen_candidates,
 )
 from jsampler.torch.params import SamplingParams
-from jsampler.torch.processor import LogitsProcessor
 from jsampler.torch.redraw import redraw_logits, sample_with_redraw
 from jsampler.torch.repeats import dry_bias, no_repeat_ngram_mask
 
 __all__ = [
-    "Generate",
     "History",
     "KeptIds",
-    "LogitsProcessor",
     "OutputLayer",
     "Route",
     "SamplingParams",
@@ -80,3 +78,14 @@ __all__ = [
     "verify_tree",
     "warm_up",
 ]
+
+if not _typing.TYPE_CHECKING:  # A type checker would take any misspelt name for an attribute.
+
+    def __getattr__(name: str) -> _typing.NoReturn:
+        if name in ("Generate", "LogitsProcessor"):
+            # `from jsampler.torch import ...` would drop the message of an AttributeError.
+            raise ImportError(
+                f"jsampler.torch.{name} was removed in 0.2.0. Call jsampler.engines.transformers.enable(model) once, "
+                "and then model.generate(..., do_sample=True, seed=...) with transformers' own sampling options."
+            )
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

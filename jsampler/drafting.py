@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 
 from jsampler._calls.execution import execute
 from jsampler._calls.inputs import gather_with
+from jsampler._core import required
 from jsampler._core.types import (
     AxisName,
     Bias,
@@ -34,7 +35,7 @@ def draft(
     params: SamplingParams = DEFAULT_PARAMS,
     *,
     position: IntegerPerRow = 0,
-    step: IntegerPerRow = 0,
+    step: IntegerPerRow | None = None,
     method: Method = "token",
     vocab_size: int | None = None,
     history: History | None = None,
@@ -43,7 +44,7 @@ def draft(
     order: Order = "vllm",
     slots: Slots | None = None,
     num_logprobs: int | None = None,
-    logprobs_mode: LogprobsMode = "raw_logprobs",
+    logprobs_mode: LogprobsMode | None = None,
     return_kept: bool = False,
     max_kept: int | None = None,
     return_probs: bool = True,
@@ -63,6 +64,8 @@ def draft(
       method: the one that `rejection_sample` will be given, since "coupled" drafts use other noise.
       return_probs: False skips writing `.probs`, which "coupled" does not need.
     """
+    step = required.draft_step(step)
+    logprobs_mode = required.sampler_mode(logprobs_mode, num_logprobs, return_kept, max_kept)
     inputs = gather_with(
         params, history, bias, key=key, logits=logits, position=position, step=step, mask=mask, slots=slots
     )

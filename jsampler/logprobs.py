@@ -13,7 +13,7 @@ from jsampler._calls import sharding
 from jsampler._calls.execution import backend_for, execute
 from jsampler._calls.inputs import gather_with
 from jsampler._calls.kept_product import kept_product
-from jsampler._core import bits, host
+from jsampler._core import bits, host, required
 from jsampler._core import kept as kept_sets
 from jsampler._core.call import Shape, Spec
 from jsampler._core.types import Array, AxisName, Bias, Floats, Implementation, Integers, LogprobsMode, Mask, Order
@@ -64,7 +64,7 @@ def token_logprobs(
     bias: Bias | None = None,
     mask: Mask | None = None,
     order: Order = "vllm",
-    logprobs_mode: LogprobsMode = "processed_logprobs",
+    logprobs_mode: LogprobsMode | None = None,
     return_entropy: bool = False,
     truncate: bool = True,
     implementation: Implementation = None,
@@ -82,11 +82,13 @@ def token_logprobs(
     the result is `(logprobs, entropy)`, where each row's entropy is that of the same distribution.
 
     >>> import jax.numpy as jnp
-    >>> jnp.exp(token_logprobs(jnp.zeros(4), jnp.array([0, 3]), SamplingParams(top_k=2))).tolist()
+    >>> params = SamplingParams(top_k=2)
+    >>> jnp.exp(token_logprobs(jnp.zeros(4), jnp.array([0, 3]), params, logprobs_mode="processed_logprobs")).tolist()
     [0.5, 0.0]
     """
     if implementation in ("pallas", "interpret"):
         raise ValueError(f"implementation={implementation!r} cannot run: token_logprobs has no kernel in JAX")
+    logprobs_mode = required.scoring_mode(logprobs_mode, params is not DEFAULT_PARAMS, kept)
     is_listed, overflowed = kept_sets.is_listed(kept), None
     inputs = gather_with(
         params, history, bias, logits=logits, tokens=tokens, kept=None if is_listed else kept, mask=mask

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from jsampler._calls.execution import execute
 from jsampler._calls.inputs import gather, gather_with
-from jsampler._core import bits, buckets, host, limits, speculation
+from jsampler._core import bits, buckets, host, limits, required, speculation
 from jsampler._core.types import (
     AxisName,
     Bias,
@@ -83,11 +83,11 @@ def rejection_sample(
     slots: Slots | None = None,
     stop_ids: StopIds | None = None,
     draft_logits: Annotated[Floats, "*B S V"] | None = None,
-    draft_temperature: FloatPerRow = 1.0,
+    draft_temperature: FloatPerRow | None = None,
     target_rows: Annotated[Integers, "*B S+1"] | None = None,
     draft_rows: Annotated[Integers, "*B S"] | None = None,
     num_logprobs: int | None = None,
-    logprobs_mode: LogprobsMode = "raw_logprobs",
+    logprobs_mode: LogprobsMode | None = None,
     return_kept: bool = False,
     max_kept: int | None = None,
     truncate: bool = True,
@@ -116,6 +116,7 @@ def rejection_sample(
       target_rows: `[B, S + 1]`, the rows of a flat `target_logits` `[R, V]` that each request reads, in place.
       draft_rows: `[B, S]`, likewise for a flat `draft_probs` or `draft_logits`.
     """
+    logprobs_mode = required.sampler_mode(logprobs_mode, num_logprobs, return_kept, max_kept)
     logits = host.operand(Operands.logits, target_logits, "target_logits")
     inputs = gather_with(
         params, history, bias, key=key, logits=logits, draft_tokens=draft_tokens, draft_probs=draft_probs,

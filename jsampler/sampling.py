@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 
 from jsampler._calls.execution import execute
 from jsampler._calls.inputs import gather, gather_with
+from jsampler._core import required
 from jsampler._core.types import (
     AxisName,
     Bias,
@@ -41,7 +42,7 @@ def sample(
     order: Order = "vllm",
     slots: Slots | None = None,
     num_logprobs: int | None = None,
-    logprobs_mode: LogprobsMode = "raw_logprobs",
+    logprobs_mode: LogprobsMode | None = None,
     return_kept: bool = False,
     max_kept: int | None = None,
     truncate: bool = True,
@@ -73,6 +74,7 @@ def sample(
         A negative slot marks a padding row.
       num_logprobs: if given, `.logprobs` holds the drawn token's and this many top ones; with -1, all of them.
       logprobs_mode: "raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits" or "scaled_logprobs".
+        None stands for "raw_logprobs", but a call that returns logprobs and a kept set must name its mode.
       return_kept: whether `.kept` holds the kept set, as bits.
       max_kept: if given, `.kept` holds the kept set as `KeptIds`, with this many ids in a row.
       truncate: False leaves min-p, top-k and top-p out of the program. A row that uses one is then a bad parameter.
@@ -81,6 +83,7 @@ def sample(
       batch_axis_name: the mesh axis that splits the first axis of `logits`.
       vocab_axis_name: the mesh axis that splits the vocabulary.
     """
+    logprobs_mode = required.sampler_mode(logprobs_mode, num_logprobs, return_kept, max_kept)
     inputs = gather_with(params, history, bias, key=key, logits=logits, position=position, mask=mask, slots=slots)
     return sample_result(execute(
         "sample", inputs, vocab_size=vocab_size, num_logprobs=num_logprobs, logprobs_mode=logprobs_mode,

@@ -8,11 +8,17 @@ from pallas_kernels.spec.operands import Operands
 
 
 def temperature(given: Any, draft_logits: Any) -> Any:
-    """`draft_temperature`, where None stands for 1. Without `draft_logits` there is none."""
+    """`draft_temperature`, which goes with `draft_logits` alone. In a list, None stands for 1."""
     if isinstance(given, list | tuple):
         given = [1.0 if item is None else item for item in given]
     if draft_logits is not None:
-        return 1.0 if given is None else given
+        if given is None:
+            raise TypeError(
+                "draft_temperature is required beside draft_logits, since any other than the drafter's biases the "
+                "output. Pass the temperature that the drafts were drawn at; version 0.1 assumed 1.0. Drafts that "
+                "were filtered or penalised need draft_probs instead."
+            )
+        return given
     if given is not None and not (isinstance(given, int | float) and given == 1):
         raise ValueError("draft_temperature scales draft_logits, which is not given")
     return None

@@ -1,6 +1,7 @@
 """The samplers. Each is its namesake in `jsampler`, with `seed` standing for `seed_keys(seed)`.
 
-A seed is an integer, from which each row derives its own key, or an int64 tensor with one per row.
+A seed is an integer, from which each row derives its own key, or an int64 tensor with one per row. It needs a
+`position`. With None or a `torch.Generator` in its place, every call has fresh noise.
 """
 
 from __future__ import annotations
@@ -12,9 +13,10 @@ import torch
 from torch import Tensor
 
 from jsampler import results
-from jsampler._core import limits, speculation
+from jsampler._core import limits, required, speculation
 from jsampler._core.types import Implementation, LogprobsMode, Method, Order
 from jsampler.results import DraftResult, RejectionResult, SampleResult, TreeResult
+from jsampler.torch import seeds
 from jsampler.torch.calling import run
 from jsampler.torch.history import History
 from jsampler.torch.inputs import gather, gather_with, torch_params
@@ -27,7 +29,7 @@ def sample(
     logits: Annotated[Tensor, "*B V"],
     params: Params = DEFAULT_PARAMS,
     *,
-    position: IntegerPerRow = 0,
+    position: IntegerPerRow | None = None,
     vocab_size: int | None = None,
     history: History | None = None,
     bias: Bias | None = None,
@@ -35,7 +37,7 @@ def sample(
     order: Order = "vllm",
     slots: Slots | None = None,
     num_logprobs: int | None = None,
-    logprobs_mode: LogprobsMode = "raw_logprobs",
+    logprobs_mode: LogprobsMode | None = None,
     return_kept: bool = False,
     max_kept: int | None = None,
     truncate: bool = True,
@@ -43,6 +45,8 @@ def sample(
     implementation: Implementation = None,
 ) -> SampleResult[Tensor]:
     """See `jsampler.sample`."""
+    logprobs_mode = required.sampler_mode(logprobs_mode, num_logprobs, return_kept, max_kept)
+    seed, position = seeds.resolve(seed, position, logits, slots)
     params = torch_params(params)
     inputs = gather_with(params, history, bias, logits=logits, mask=mask, key=seed, position=position, slots=slots)
     return results.sample_result(run(
@@ -71,12 +75,13 @@ def random_sample(
     seed: Seed,
     probs: Annotated[Tensor, "*B V"],
     *,
-    position: IntegerPerRow = 0,
+    position: IntegerPerRow | None = None,
     vocab_size: int | None = None,
     noise_dtype: torch.dtype = torch.float32,
     implementation: Implementation = None,
 ) -> Annotated[Tensor, "*B"]:
     """See `jsampler.random_sample`."""
+    seed, position = seeds.resolve(seed, position, probs)
     inputs = gather(probs=probs, key=seed, position=position)
     return run(
         "random_sample", inputs, vocab_size=vocab_size, noise_dtype=noise_dtype, implementation=implementation
@@ -101,8 +106,8 @@ def draft(
     logits: Annotated[Tensor, "*B V"],
     params: Params = DEFAULT_PARAMS,
     *,
-    position: IntegerPerRow = 0,
-    step: IntegerPerRow = 0,
+    position: IntegerPerRow | None = None,
+    step: IntegerPerRow | None = None,
     method: Method = "token",
     vocab_size: int | None = None,
     history: History | None = None,
@@ -111,7 +116,7 @@ def draft(
     order: Order = "vllm",
     slots: Slots | None = None,
     num_logprobs: int | None = None,
-    logprobs_mode: LogprobsMode = "raw_logprobs",
+    logprobs_mode: LogprobsMode | None = None,
     return_kept: bool = False,
     max_kept: int | None = None,
     return_probs: bool = True,
@@ -120,6 +125,10 @@ def draft(
     implementation: Implementation = None,
 ) -> DraftResult[Tensor]:
     """See `jsampler.draft`."""
+    step = required.draft_step(step)
+    logprobs_mode = required.sampler_mode(logprobs_mode, num_logprobs, return_kept, max_kept)
+    seeds.require_shared_noise(seed, method)
+    seed, position = seeds.resolve(seed, position, logits, slots)
     params = torch_params(params)
     inputs = gather_with(
         params, history, bias, logits=logits, mask=mask, key=seed, position=position, step=step, slots=slots
@@ -137,13 +146,14 @@ def sample_recovered(
     draft_tokens: Annotated[Tensor, "*B"],
     draft_probs: Annotated[Tensor, "*B V"] | None = None,
     *,
-    position: IntegerPerRow = 0,
+    position: IntegerPerRow | None = None,
     step: IntegerPerRow = 0,
     vocab_size: int | None = None,
     noise_dtype: torch.dtype = torch.float32,
     implementation: Implementation = None,
 ) -> Annotated[Tensor, "*B"]:
     """See `jsampler.sample_recovered`."""
+    seed, position = seeds.resolve(seed, position, target_probs)
     inputs = gather(
         probs=target_probs, draft_tokens=draft_tokens, draft_probs=draft_probs, key=seed, position=position, step=step
     )
@@ -161,7 +171,7 @@ def rejection_sample(
     *,
     num_drafts: IntegerPerRow | None = None,
     method: Method = "token",
-    position: IntegerPerRow = 0,
+    position: IntegerPerRow | None = None,
     vocab_size: int | None = None,
     history: History | None = None,
     bias: Bias | None = None,
@@ -170,11 +180,11 @@ def rejection_sample(
     slots: Slots | None = None,
     stop_ids: StopIds | None = None,
     draft_logits: Annotated[Tensor, "*B S V"] | None = None,
-    draft_temperature: FloatPerRow = 1.0,
+    draft_temperature: FloatPerRow | None = None,
     target_rows: Annotated[Ids, "*B S+1"] | None = None,
     draft_rows: Annotated[Ids, "*B S"] | None = None,
     num_logprobs: int | None = None,
-    logprobs_mode: LogprobsMode = "raw_logprobs",
+    logprobs_mode: LogprobsMode | None = None,
     return_kept: bool = False,
     max_kept: int | None = None,
     truncate: bool = True,
@@ -182,6 +192,9 @@ def rejection_sample(
     implementation: Implementation = None,
 ) -> RejectionResult[Tensor]:
     """See `jsampler.rejection_sample`."""
+    logprobs_mode = required.sampler_mode(logprobs_mode, num_logprobs, return_kept, max_kept)
+    seeds.require_shared_noise(seed, method)
+    seed, position = seeds.resolve(seed, position, target_logits, slots)
     params = torch_params(params)
     inputs = gather_with(
         params, history, bias, logits=target_logits, draft_tokens=draft_tokens, draft_probs=draft_probs, mask=mask,
@@ -209,7 +222,7 @@ def verify_tree(
     parents: Annotated[Ids, "T, or *B T"],
     params: Params = DEFAULT_PARAMS,
     *,
-    position: IntegerPerRow = 0,
+    position: IntegerPerRow | None = None,
     vocab_size: int | None = None,
     history: History | None = None,
     bias: Bias | None = None,
@@ -222,6 +235,7 @@ def verify_tree(
     implementation: Implementation = None,
 ) -> TreeResult[Tensor]:
     """See `jsampler.verify_tree`."""
+    seed, position = seeds.resolve(seed, position, target_logits, slots)
     params = torch_params(params)
     inputs = gather_with(
         params, history, bias, logits=target_logits, node_tokens=draft_tokens, parents=parents, mask=mask, key=seed,

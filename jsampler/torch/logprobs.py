@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from jsampler._core import kept as kept_sets
+from jsampler._core import required
 from jsampler._core.types import Implementation, LogprobsMode, Order
 from jsampler.logprobs import Scores
 from jsampler.results import KeptIds
@@ -53,12 +54,13 @@ def token_logprobs(
     bias: Bias | None = None,
     mask: Mask | None = None,
     order: Order = "vllm",
-    logprobs_mode: LogprobsMode = "processed_logprobs",
+    logprobs_mode: LogprobsMode | None = None,
     return_entropy: bool = False,
     truncate: bool = True,
     implementation: Implementation = None,
 ) -> Scores:
     """See `jsampler.token_logprobs`. Gradients flow to `logits` alone."""
+    logprobs_mode = required.scoring_mode(logprobs_mode, params is not DEFAULT_PARAMS, kept)
     params, is_listed, overflowed = torch_params(params), kept_sets.is_listed(kept), None
     inputs = gather_with(
         params, history, bias, logits=logits, tokens=tokens, mask=mask, kept=None if is_listed else kept

@@ -44,7 +44,7 @@ def seed_of(seed: Any) -> Any:
             raise TypeError(f"seed must be an integer or an int64 tensor, got {seed.dtype}")
         return seed
     if isinstance(seed, bool) or not isinstance(seed, int | np.integer):
-        raise TypeError(f"seed must be an integer or an int64 tensor, got {seed!r}")
+        raise TypeError(f"seed must be an integer or an int64 tensor, or else None or a torch.Generator; got {seed!r}")
     if not -(2**63) <= seed < 2**64:
         raise ValueError(f"seed must fit 64 bits, got {seed}")
     return int(seed) - 2**64 if seed >= 2**63 else int(seed)

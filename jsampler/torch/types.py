@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Annotated, TypeAlias
 
-from torch import Tensor
+from torch import Generator, Tensor
 
 from jsampler._core import types
 
-Seed: TypeAlias = int | Annotated[Tensor, "int64: a scalar, or *B"]
+Seed: TypeAlias = int | Annotated[Tensor, "int64: a scalar, or *B"] | Generator | None
 FloatPerRow: TypeAlias = Annotated[Tensor | types.Floats, "a scalar, or *B"]
 IntegerPerRow: TypeAlias = Annotated[Tensor | types.Integers, "a scalar, or *B"]
 Ids: TypeAlias = Tensor | types.Ids

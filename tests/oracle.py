@@ -155,11 +155,12 @@ def recover(p, q, key, position, step):
     return race(p - q if (p > q).any() else p, key, position, RECOVER, step)
 
 
-def verify(key, position, logits, drafts, draft_probs, request, method, masks=None):
-    """The emitted tokens, the status and the rows, for the real `drafts` of one request."""
+def verify(key, position, logits, drafts, draft_probs, request, method, masks=None, biases=None):
+    """The emitted tokens, the status and the rows, for the real `drafts` of one request. `biases` are by position."""
     n = len(drafts)
+    biases = [request.bias] * (n + 1) if biases is None else biases
     rows = [
-        Row(logits[j], dataclasses.replace(request, output=(*request.output, *drafts[:j])),
+        Row(logits[j], dataclasses.replace(request, output=(*request.output, *drafts[:j]), bias=biases[j]),
             None if masks is None else masks[j])
         for j in range(n + 1)
     ]  # fmt: skip

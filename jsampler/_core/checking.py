@@ -72,7 +72,8 @@ class _Checker:
         self.slot_tables: dict[Entry, int] = {}  # The length of each that has an axis of slots.
 
     def wrong_shape(self, entry: Entry, wanted: Any, remark: str = "") -> ValueError:
-        name, shape = argument(entry, self.specs), self.specs.named[entry.name].shape
+        source = Operands.bias if entry is Operands.row_bias else entry
+        name, shape = argument(entry, self.specs), self.specs.named[source.name].shape
         return ValueError(f"{name} must have shape {wanted}{remark}, got {shape}")
 
     def dtype(self, entry: Entry, given: np.dtype) -> np.dtype:
@@ -175,11 +176,23 @@ class _Checker:
             return {"row_keys": View("key", self.batch, words, spec.dtype)}
         raise ValueError(f"{kind} must be one {kind}, or one per row with shape {self.batch}; got shape {found}")
 
+    def has_row_axis(self, spec: Spec) -> bool:
+        """Whether a dense bias has a row for each draft position. With slots, two axes are always a table."""
+        if self.specs.slots and len(spec.shape) == 2:
+            return False
+        return bool(self.rows) and len(spec.shape) >= len(self.batch) + 2
+
     def views(self) -> Operands[View]:
         views = {}
         for name, entry in Operands.TABLE.items():
-            if (spec := self.specs.named.get(name)) is not None:
-                views.update(self.keys(spec) if entry.kind is Kind.KEYS else {name: self.view(entry, spec)})
+            if (spec := self.specs.named.get(name)) is None:
+                continue
+            if entry.kind is Kind.KEYS:
+                views.update(self.keys(spec))
+            elif entry is Operands.bias and self.has_row_axis(spec):
+                views["row_bias"] = self.view(Operands.row_bias, spec)._replace(source=name)
+            else:
+                views[name] = self.view(entry, spec)
         return Operands(**dict(sorted(views.items())))
 
 

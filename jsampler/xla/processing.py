@@ -113,7 +113,7 @@ def _history(operands: Operands[jax.Array], stored: jax.Array) -> tuple[jax.Arra
 
 def is_adjusted(operands: Operands[jax.Array]) -> bool:
     """Whether `processed_logits` does more than widen the logits and hide the padding."""
-    steps = (operands.soft_cap, operands.bias, operands.bias_ids, operands.counts, operands.mask)
+    steps = (operands.soft_cap, operands.bias, operands.row_bias, operands.bias_ids, operands.counts, operands.mask)
     return any(x is not None for x in steps)
 
 
@@ -131,6 +131,8 @@ def processed_logits(operands: Operands[jax.Array]) -> jax.Array:
         x = _capped(x, operands.soft_cap[:, None, None])
     if operands.bias is not None:
         x = x + operands.bias[:, None].astype(x.dtype)
+    if operands.row_bias is not None:
+        x = x + operands.row_bias.astype(x.dtype)
     if operands.bias_ids is not None:
         ids, values = jnp.broadcast_arrays(operands.bias_ids, operands.bias_values.astype(x.dtype))
         x = x + bits.scatter_add(jnp.zeros((ids.shape[0], width), x.dtype), ids, values)[:, None]

@@ -193,7 +193,8 @@ def _is_heavy(plan: Plan, is_sequential: bool) -> bool:
     """Whether the kernel may take more registers than leave room for a second block."""
     operands, options, logits = plan.operands, plan.options, plan.operands.logits
     aligned = math.gcd(logits.alignment, logits.shape[-1] * logits.dtype.itemsize) >= 16
-    if options.reports("raw") or not aligned or operands.bias is not None or Adjustments.wanted(operands):
+    has_dense_bias = operands.bias is not None or operands.row_bias is not None
+    if options.reports("raw") or not aligned or has_dense_bias or Adjustments.wanted(operands):
         return True
     has_more_steps = operands.soft_cap is not None or operands.top_n_sigma is not None
     if has_more_steps and not has_room(plan.card, math.prod(operands.shape[:2])):

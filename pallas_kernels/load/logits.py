@@ -82,6 +82,8 @@ class ProcessedLogits(Source):
         self._flags = mask if mask and mask.dtype.itemsize == 1 else None
         self._bits = None if self._flags else mask
         self._bias = operands.bias and operands.bias.at(request)
+        if operands.row_bias:
+            self._bias = operands.row_bias.at(request, raw.draft_index)
         self._adjustments, self.depth = None, raw.depth
         if Adjustments.wanted(operands):
             self._adjustments = Adjustments(raw.team, request, raw.draft_index, raw.vocab, penalties, self._bits)

@@ -55,9 +55,10 @@ class Operands(Record[T]):
     topk = Given(Kind.INTEGERS, legal=Range(1, math.inf, "at least 1"))
     inv_temperature = Maybe(Kind.REALS, legal=_NOT_NEGATIVE)
 
-    # Constraints. A bias is dense or sparse.
+    # Constraints. A bias is dense or sparse. A caller's `bias` with a row for each draft position becomes `row_bias`.
     mask = Maybe(Kind.FLAGS, _WHOLE_ROWS, optional=True)
     bias = Maybe(Kind.FLOATS, (Axis.TOKENS,), optional=True, picked_by="slots")
+    row_bias = Maybe(Kind.FLOATS, _WHOLE_ROWS, argument="bias")
     bias_ids = Maybe(Kind.IDS, (Axis.ENTRIES,), argument="bias ids", picked_by="slots")
     bias_values = Given(Kind.REALS, (Axis.ENTRIES,), argument="bias values", picked_by="slots")
 

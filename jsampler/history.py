@@ -12,8 +12,10 @@ import numpy as np
 
 from jsampler._core import bits, buckets, host, limits
 from jsampler._core.types import AxisName, Flags, Ids, Integers
+from jsampler._ops.slots import last_of_each, slide
 
 _FEW_TOKENS = 32  # Up to this many are checked for repeats pairwise; more go through a dense row.
+_SKIP_PADDING: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
 
 
 @jax.tree_util.register_dataclass
@@ -90,17 +92,28 @@ class History:
     ) -> History:
         """A history with `tokens` (`[B]` or `[B, n]`) added to the output. Padding, such as -1, is skipped.
 
-        With `slots`, row i of `tokens` goes to entry `slots[i]`. A slot may occur once, and one outside `[0, N)` is
-        skipped. `vocab_axis_name` is for use inside a `shard_map` that splits `counts` over the vocabulary.
+        >>> History.from_tokens([[0], [0]], None, 3).append([[2, 2]], slots=[1]).counts.tolist()
+        [[0, 0, 0], [0, 0, 2]]
+
+        Args:
+          tokens: the new output of each row.
+          slots: row i of `tokens` goes to entry `slots[i]`, and one outside `[0, N)` is skipped. Slots on the host
+            must be distinct. On a device, where they are not read, rows that share a slot are appended in order.
+          vocab_axis_name: for use inside a `shard_map` that splits `counts` over the vocabulary.
+
+        Returns:
+          The new history.
         """
         tokens, slots = host.integers("tokens", tokens), None if slots is None else distinct_slots(slots)
         batch, first_id = appended_batch(self.counts, tokens, slots), self._first_id(vocab_axis_name)
         if tokens.ndim > len(batch) and tokens.shape[-1] == 0:
             return self
         tokens, count = buckets.ids(tokens) if tokens.ndim > len(batch) else tokens, None
-        if slots is not None and buckets.can_pad(slots, tokens):
+        if slots is None:
+            return _keeping_sharding(_append, self, tokens, first_id)
+        if buckets.can_pad(slots, tokens):
             count, slots, tokens = np.int32(len(slots)), buckets.padded_rows(slots), buckets.padded_rows(tokens)
-        return _keeping_sharding(_append, self, tokens, first_id, slots, count)
+        return _keeping_sharding(_append_to_slots, self, tokens, first_id, slots, count)
 
     def reset(
         self,
@@ -112,8 +125,17 @@ class History:
     ) -> History:
         """A history in which `rows` hold new prompts and, for requests that were preempted, their output so far.
 
-        `rows` is a bool `[B]` with prompts `[B, P]`, or indices `[n]` with prompts `[n, P]`. An index outside
-        `[0, B)` is skipped. `vocab_axis_name` is as in `append`, and only outputs need it.
+        >>> History.from_tokens([[0], [0]], [[1], [1]], 3).reset([1], [[0]], [[2]]).counts.tolist()
+        [[0, 1, 0], [0, 0, 1]]
+
+        Args:
+          rows: a bool `[B]`, or indices `[n]`. An index outside `[0, B)` is skipped, and of equal ones the last holds.
+          prompt_tokens: `[B, P]` beside a bool, and `[n, P]` beside indices.
+          output_tokens: likewise, or None.
+          vocab_axis_name: as in `append`. Only outputs need it.
+
+        Returns:
+          The new history.
         """
         rows, batch = host.integers("rows", rows, or_bools=True), self.counts.shape[:-1]
         if rows.dtype != bool:
@@ -179,40 +201,61 @@ def _valid_rows(history: History, rows: jax.Array, count: jax.Array | None) -> j
     return rows if count is None else jnp.where(jnp.arange(len(rows), dtype=jnp.int32) < count, rows, -1)
 
 
+def _valid_tokens(history: History, tokens: jax.Array) -> jax.Array:
+    """With a last axis, and -1 for each id outside the vocabulary."""
+    return bits.valid_ids(tokens if tokens.ndim == history.counts.ndim else tokens[..., None], history.vocab_size)
+
+
+def _columns(ids: jax.Array, first_id: Any) -> jax.Array:
+    return jnp.where(ids >= 0, ids - first_id, -1)
+
+
 @jax.jit
-def _append(
-    history: History, tokens: jax.Array, first_id: Any, slots: jax.Array | None, num_slots: jax.Array | None
-) -> History:
-    slots = None if slots is None else _valid_rows(history, slots, num_slots)
-
-    def count(counts: jax.Array, ids: jax.Array, change: int) -> jax.Array:
-        columns = jnp.where(ids >= 0, ids - first_id, -1)
-        if slots is None:
-            return bits.scatter_add(counts, columns, change)
-        return counts.at[slots[:, None], columns].add(change, mode="drop", wrap_negative_indices=False)
-
-    def read(x: jax.Array) -> jax.Array:
-        return x if slots is None else x[slots]
-
-    def written(x: jax.Array, new: jax.Array) -> jax.Array:
-        return new if slots is None else x.at[slots].set(new, mode="drop", wrap_negative_indices=False)
-
-    tokens = bits.valid_ids(tokens if tokens.ndim == history.counts.ndim else tokens[..., None], history.vocab_size)
-    counts, length = count(history.counts, tokens, 1), tokens.shape[-1]
+def _append(history: History, tokens: jax.Array, first_id: Any) -> History:
+    tokens = _valid_tokens(history, tokens)
+    counts = bits.scatter_add(history.counts, _columns(tokens, first_id), 1)
     if history.seen is not None:
-        return dataclasses.replace(
-            history, counts=counts, seen=written(history.seen, _mark(read(history.seen), tokens))
-        )
+        return dataclasses.replace(history, counts=counts, seen=_mark(history.seen, tokens))
     assert history.recent is not None and history.num_output is not None
-    window, added = history.recent.shape[-1], jnp.sum(tokens >= 0, -1, dtype=jnp.int32)
-    everything = bits.align_right(jnp.concatenate([read(history.recent), tokens], -1), window + length)
-    num_output = read(history.num_output) + added
+    window, length = history.recent.shape[-1], tokens.shape[-1]
+    everything = bits.align_right(jnp.concatenate([history.recent, tokens], -1), window + length)
+    num_output = history.num_output + jnp.sum(tokens >= 0, -1, dtype=jnp.int32)
     age = window + length - jax.lax.broadcasted_iota(jnp.int32, tokens.shape, tokens.ndim - 1)
-    counts = count(counts, jnp.where(age <= num_output[..., None], everything[..., :length], -1), -1)
-    recent = written(history.recent, everything[..., length:])
-    return History(
-        counts, None, recent, written(history.num_output, jnp.minimum(num_output, window)), history.vocab_size
-    )
+    leaving = jnp.where(age <= num_output[..., None], everything[..., :length], -1)
+    counts = bits.scatter_add(counts, _columns(leaving, first_id), -1)
+    return History(counts, None, everything[..., length:], jnp.minimum(num_output, window), history.vocab_size)
+
+
+@jax.jit
+def _append_to_slots(
+    history: History, tokens: jax.Array, first_id: Any, slots: jax.Array, num_slots: jax.Array | None
+) -> History:
+    """Rows that share a slot write the same values to it, or else different elements."""
+    slots = _valid_rows(history, slots, num_slots)
+    rows = slots[:, None]
+    tokens = jnp.where(rows >= 0, _valid_tokens(history, tokens), -1)
+    if history.seen is not None:
+        counts = history.counts.at[rows, _columns(tokens, first_id)].add(1, **_SKIP_PADDING)
+        return dataclasses.replace(history, counts=counts, seen=_mark_slots(history.seen, rows, tokens))
+    assert history.recent is not None and history.num_output is not None
+    window, old, num_output = history.recent.shape[-1], history.recent[slots], history.num_output[slots]
+    moves = slide(jnp, slots, tokens, num_output, window)
+    leaving = jnp.where(moves.uncounts, jnp.take_along_axis(old, moves.evicted, -1), -1)
+    counts = history.counts.at[rows, _columns(moves.entering, first_id)].add(1, **_SKIP_PADDING)
+    counts = counts.at[rows, _columns(leaving, first_id)].add(-1, **_SKIP_PADDING)
+    sources = jnp.arange(window, dtype=jnp.int32)[None] + moves.added[:, None]
+    recent = history.recent.at[slots].set(jnp.take_along_axis(old, sources, -1, mode="clip"), **_SKIP_PADDING)
+    recent = recent.at[rows, jnp.where(moves.entering >= 0, moves.places, -1)].set(moves.entering, **_SKIP_PADDING)
+    num_output = history.num_output.at[slots].set(jnp.minimum(num_output + moves.added, window), **_SKIP_PADDING)
+    return History(counts, None, recent, num_output, history.vocab_size)
+
+
+def _mark_slots(seen: jax.Array, rows: jax.Array, tokens: jax.Array) -> jax.Array:
+    """A scatter can add but not OR, so each pair of a slot and a token must count once. Sorting finds the repeats."""
+    rows, tokens = jax.lax.sort((jnp.broadcast_to(rows, tokens.shape).ravel(), tokens.ravel()), num_keys=2)
+    is_repeat = (rows == jnp.roll(rows, 1)) & (tokens == jnp.roll(tokens, 1))
+    word, bit = tokens >> 5, jnp.where(is_repeat.at[:1].set(False), 0, 1 << (tokens & 31))
+    return seen.at[rows, word].add(bit & ~seen[rows, word], **_SKIP_PADDING)
 
 
 def _mark(seen: jax.Array, tokens: jax.Array) -> jax.Array:
@@ -232,14 +275,15 @@ def _reset(
 ) -> History:  # fmt: skip
     if rows.dtype != bool:
         rows = _valid_rows(history, rows, count)
+        rows = last_of_each(jnp, rows) if rows.ndim else rows
     fresh = _start(prompt, history.vocab_size, history.window)
     fresh = dataclasses.replace(fresh, counts=fresh.counts[..., : history.counts.shape[-1]])
     if output is not None and output.shape[-1]:
-        fresh = _append(fresh, output, first_id, None, None)
+        fresh = _append(fresh, output, first_id)
 
     def replace(old: jax.Array, new: jax.Array) -> jax.Array:
         if rows.dtype == bool:
             return jnp.where(rows.reshape(rows.shape + (1,) * (old.ndim - rows.ndim)), new, old)
-        return old.at[rows].set(new, mode="drop", wrap_negative_indices=False)
+        return old.at[rows].set(new, **_SKIP_PADDING)
 
     return jax.tree.map(replace, history, fresh)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from jsampler._core import host, limits
+from jsampler._ops.slots import last_of_each, slide
 from jsampler.history import appended_batch, distinct_slots
 from jsampler.torch import appending
 from jsampler.torch.types import Ids, Slots
@@ -49,6 +50,12 @@ def _add_at(target: Tensor, ids: Tensor, amounts: Tensor | int) -> Tensor:
     return target.scatter_add_(-1, ids.clamp(min=0), torch.where(ids >= 0, amounts, 0).to(target.dtype))
 
 
+def _add_in_rows(target: Tensor, rows: Tensor, ids: Tensor, amounts: Tensor | int) -> None:
+    """`target[rows, ids] += amounts`, skipping each id that is negative."""
+    amounts = torch.where(ids >= 0, amounts, 0).to(target.dtype)
+    target.index_put_((rows.clamp(min=0), ids.clamp(min=0)), amounts, accumulate=True)
+
+
 def _put_rows(target: Tensor, rows: Tensor, new: Tensor) -> None:
     """`target[rows] = new`, skipping each row that is -1.
 
@@ -71,6 +78,16 @@ def _mark(seen: Tensor, tokens: Tensor) -> Tensor:
     ids = torch.cat([ids[..., :1], torch.where(ids[..., 1:] == ids[..., :-1], -1, ids[..., 1:])], -1)
     word, bit = ids >> 5, torch.ones_like(ids, dtype=torch.int32) << (ids & 31).int()
     return _add_at(seen, word, bit & ~seen.gather(-1, word.clamp(min=0)))
+
+
+def _mark_slots(seen: Tensor, rows: Tensor, tokens: Tensor) -> None:
+    """A scatter can add but not OR, so each pair of a slot and a token must count once. Sorting finds the repeats."""
+    width = 32 * seen.shape[-1]
+    pairs = torch.where(tokens >= 0, rows * width + tokens, -1).flatten().sort().values
+    is_first = pairs != torch.nn.functional.pad(pairs[:-1], (1, 0), value=-1)
+    rows, tokens = pairs // width, pairs % width
+    word, bit = tokens >> 5, torch.ones_like(tokens, dtype=torch.int32) << (tokens & 31).int()
+    _add_in_rows(seen, rows, torch.where(is_first, word, -1), bit & ~seen[rows, word])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -137,7 +154,20 @@ class History:
         return self.clone().reset_(rows, prompt_tokens, output_tokens)
 
     def append_(self, tokens: Annotated[Ids, "*B, or *B n"], *, slots: Slots | None = None) -> History:
-        """On a GPU, up to 32 tokens a row take one launch."""
+        """Adds output tokens in place. On a GPU, up to 32 tokens a row take one launch.
+
+        >>> history = History.from_tokens([[0], [0]], None, 3)
+        >>> history.append_(torch.tensor([1, 2]), slots=torch.tensor([0, 0])).counts.tolist()
+        [[0, 1, 1], [0, 0, 0]]
+
+        Args:
+          tokens: `[B]` or `[B, n]`. Padding, such as -1, is skipped.
+          slots: row i of `tokens` goes to entry `slots[i]`, and one outside `[0, N)` is skipped. Slots in a list must
+            be distinct. In a tensor, which is not read, rows that share a slot are appended in order.
+
+        Returns:
+          This history.
+        """
         device = self.counts.device
         tokens = _integers("tokens", tokens, device)
         if limits.is_host(slots) and not torch.compiler.is_compiling():
@@ -146,38 +176,57 @@ class History:
         batch = appended_batch(self.counts, tokens, slots)
         if tokens.numel() and not appending.try_launch(self.operands(), self.vocab_size, tokens, slots):
             tokens = _token_ids("tokens", tokens if tokens.ndim > len(batch) else tokens[..., None], self.vocab_size)
-            self._append_by_operations(tokens, None if slots is None else _token_ids("slots", slots, len(self.counts)))
+            if slots is None:
+                self._append_by_operations(tokens)
+            elif len(self.counts):
+                self._append_to_slots(tokens, _token_ids("slots", slots, len(self.counts)))
         return self
 
-    def _append_by_operations(self, tokens: Tensor, slots: Tensor | None) -> None:
-        tokens = tokens if slots is None else torch.where(slots[:, None] >= 0, tokens, -1)
-
-        def count(ids: Tensor, change: int) -> None:
-            if slots is None:
-                _add_at(self.counts, ids, change)
-                return
-            amounts = torch.where(ids >= 0, change, 0).to(self.counts.dtype)
-            self.counts.index_put_((slots.clamp(min=0)[:, None], ids.clamp(min=0)), amounts, accumulate=True)
-
-        def read(x: Tensor) -> Tensor:
-            return x if slots is None else x[slots]
-
-        def write(x: Tensor, new: Tensor) -> None:
-            x.copy_(new) if slots is None else _put_rows(x, slots, new)
-
-        count(tokens, 1)
+    def _append_by_operations(self, tokens: Tensor) -> None:
+        _add_at(self.counts, tokens, 1)
         if self.seen is not None:
-            write(self.seen, _mark(read(self.seen), tokens))
+            _mark(self.seen, tokens)
         if self.recent is not None and self.num_output is not None:
             window, length = self.recent.shape[-1], tokens.shape[-1]
-            everything = _align_right(torch.cat([read(self.recent).long(), tokens], -1), window + length)
-            num_output = read(self.num_output) + (tokens >= 0).sum(-1)
+            everything = _align_right(torch.cat([self.recent.long(), tokens], -1), window + length)
+            num_output = self.num_output + (tokens >= 0).sum(-1)
             age = window + length - torch.arange(length, device=tokens.device)
-            count(torch.where(age <= num_output[..., None], everything[..., :length], -1), -1)
-            write(self.recent, everything[..., length:])
-            write(self.num_output, num_output.clamp(max=window))
+            _add_at(self.counts, torch.where(age <= num_output[..., None], everything[..., :length], -1), -1)
+            self.recent.copy_(everything[..., length:])
+            self.num_output.copy_(num_output.clamp(max=window))
+
+    def _append_to_slots(self, tokens: Tensor, slots: Tensor) -> None:
+        """Rows that share a slot write the same values to it, or else add to it."""
+        rows = slots[:, None]
+        tokens = torch.where(rows >= 0, tokens, -1)
+        if self.seen is not None:
+            _add_in_rows(self.counts, rows, tokens, 1)
+            _mark_slots(self.seen, rows, tokens)
+        if self.recent is not None and self.num_output is not None:
+            window, old, num_output = self.recent.shape[-1], self.recent[slots].long(), self.num_output[slots]
+            moves = slide(torch, slots, tokens, num_output, window)
+            _add_in_rows(self.counts, rows, moves.entering, 1)
+            _add_in_rows(self.counts, rows, torch.where(moves.uncounts, old.gather(-1, moves.evicted.long()), -1), -1)
+            sources = torch.arange(window, device=tokens.device) + moves.added[:, None]
+            shifted = torch.where(sources < window, old.gather(-1, sources.clamp(max=window - 1)), 0)
+            _put_rows(self.recent, slots, shifted)
+            _add_in_rows(self.recent, rows, torch.where(moves.entering >= 0, moves.places.long(), -1), moves.entering)
+            _put_rows(self.num_output, slots, (num_output + moves.added).clamp(max=window))
 
     def reset_(self, rows: Rows, prompt_tokens: Texts, output_tokens: Texts | None = None) -> History:
+        """Gives `rows` to new requests, in place.
+
+        >>> History.from_tokens([[0], [0]], [[1], [1]], 3).reset_([1], [[0]], [[2]]).counts.tolist()
+        [[0, 1, 0], [0, 0, 1]]
+
+        Args:
+          rows: a bool `[B]`, or indices `[n]`. An index outside `[0, B)` is skipped, and of equal ones the last holds.
+          prompt_tokens: `[B, P]` beside a bool, and `[n, P]` beside indices.
+          output_tokens: likewise, for requests that were preempted; or None.
+
+        Returns:
+          This history.
+        """
         device, batch = self.counts.device, self.counts.shape[:-1]
         rows = _tensor("rows", rows, device)
         if rows.shape != batch if rows.dtype == torch.bool else len(batch) != 1 or rows.ndim > 1:
@@ -187,9 +236,10 @@ class History:
         if prompt.shape[:-1] != rows.shape or prompt.ndim == 0:
             raise ValueError(f"prompt_tokens must have shape {(*rows.shape, 'P')}, got {tuple(prompt.shape)}")
         fresh = History.from_tokens(prompt, output_tokens, self.vocab_size, window=self.window).operands()
+        rows = rows if rows.dtype == torch.bool else last_of_each(torch, rows.reshape(-1))
         for name, old in self.operands().items():
             if rows.dtype == torch.bool:
                 old.copy_(torch.where(rows.reshape(rows.shape + (1,) * (old.ndim - rows.ndim)), fresh[name], old))
             elif rows.numel() and len(old):
-                _put_rows(old, rows.reshape(-1), fresh[name].reshape(-1, *old.shape[1:]))
+                _put_rows(old, rows, fresh[name].reshape(-1, *old.shape[1:]))
         return self

@@ -1,6 +1,7 @@
 """Adds a few tokens to each row of a history, in place. Only a direct launch can run it, with a block for each row.
 
-No two threads update one element, so it needs no atomics: of equal tokens, the first acts for all.
+No two threads update one element, so it needs no atomics: of equal tokens, the first acts for all. Likewise, of
+rows that share a slot, the first one's block appends them all, in order.
 """
 
 from __future__ import annotations
@@ -21,11 +22,11 @@ _THREADS = 256
 _NUMBER = ArraySpec((), I64, by_value=True)
 
 
-def _list_entering(thread: Thread, is_live: Value, vocab: int) -> Value:
-    """Writes the row's real tokens to `entering`, in order, and returns how many there are."""
+def _list_entering(thread: Thread, task: Value, vocab: int) -> Value:
+    """Writes the task's real tokens to `entering`, in order, and returns how many there are."""
     length, lane = thread.arrays["length"].item().astype(I32), thread.index % 32
-    token, is_real = token_at(thread.arrays["tokens"].at(), thread.task * length + sl.minimum(lane, length - 1), vocab)
-    is_real = is_real & (lane < length) & is_live
+    token, is_real = token_at(thread.arrays["tokens"].at(), task * length + sl.minimum(lane, length - 1), vocab)
+    is_real = is_real & (lane < length)
     real = sl.ballot(is_real)
     place = sl.population(real & (bit_of(lane) - 1)).view(I32)
     thread.shared["entering"].store(place, token, where=is_real & (thread.index < 32))
@@ -82,13 +83,56 @@ def _mark_seen(thread: Thread, row: Value, added: Value) -> None:
     seen.store(word, seen.load(word, where=acts) | bits.view(I32), where=acts)
 
 
+def _append(thread: Thread, task: Value, row: Value, vocab: int) -> None:
+    """Adds the tokens of `task` to the history's `row`."""
+    added = _list_entering(thread, task, vocab)
+    with sl.when(added > 0):
+        if "seen" in thread.arrays:
+            _mark_seen(thread, row, added)
+        else:
+            _slide_window(thread, row, added)
+        _count(thread, row, added, vocab)
+
+
+def _slot_of(thread: Thread, task: Value) -> Value:
+    return sl.clamped(thread.arrays["slots"].item(task), -1, 2**31 - 1)
+
+
+def _tasks_to_append(thread: Thread, slot: Value) -> Value:
+    """How many tasks name `slot`, if this block's is the first of them. Otherwise 0."""
+    count = thread.arrays["count"].item().astype(I32)
+    sharing, is_earlier = Var(0, I32), Var(False, BOOL)
+    for first in sl.loop(0, count, _THREADS):
+        task = first + thread.index
+        shares = (_slot_of(thread, sl.minimum(task, count - 1)) == slot) & (task < count)
+        sharing.set(sharing + sl.sync_count(shares))
+        is_earlier.set(is_earlier | (shares & (task < thread.task)))
+    return sl.where(sl.sync_count(is_earlier.get()) > 0, 0, sharing.get())
+
+
+def _append_to_slot(thread: Thread, vocab: int) -> None:
+    slot = _slot_of(thread, thread.task)
+    with sl.when((slot >= 0) & (slot < thread.arrays["rows"].item().astype(I32))):
+        task, left = Var(thread.task), Var(_tasks_to_append(thread, slot))
+        for _ in sl.repeat_while(lambda: left > 0):
+            with sl.when(_slot_of(thread, task.get()) == slot):
+                _append(thread, task.get(), slot, vocab)
+                left.set(left - 1)
+                sl.sync()  # The next task reads what this one wrote.
+            task.set(task + 1)
+
+
 def append_kernel(vocab: int, window: int | None, tokens: np.dtype, slots: np.dtype | None) -> Kernel:
-    """It takes contiguous arrays with any number of rows. `length` is the tokens of a row, and `rows` the history's."""
+    """It takes contiguous arrays with any number of rows, each of `length` tokens.
+
+    With slots, `count` is the number of those rows, and `rows` is the history's.
+    """
 
     def array(dtype: np.dtype, *rest: int, in_place: bool = True) -> ArraySpec:
         return ArraySpec((2, *rest), dtype, dtype.itemsize, in_place=in_place)  # Any first axis but 1 serves for all.
 
-    inputs = {"length": _NUMBER, "rows": _NUMBER, "tokens": array(tokens, in_place=False), "counts": array(I32, vocab)}
+    inputs = {"length": _NUMBER} if slots is None else {"length": _NUMBER, "rows": _NUMBER, "count": _NUMBER}
+    inputs |= {"tokens": array(tokens, in_place=False), "counts": array(I32, vocab)}
     memory = {"entering": Allocation(MAX_TOKENS, I32)}
     if window is None:
         inputs["seen"] = array(I32, ceil_div(vocab, GROUP))
@@ -99,13 +143,9 @@ def append_kernel(vocab: int, window: int | None, tokens: np.dtype, slots: np.dt
         inputs["slots"] = array(slots, in_place=False)
 
     def body(thread: Thread) -> None:
-        row = thread.task if slots is None else sl.clamped(thread.arrays["slots"].item(thread.task), -1, 2**31 - 1)
-        added = _list_entering(thread, (row >= 0) & (row < thread.arrays["rows"].item().astype(I32)), vocab)
-        with sl.when(added > 0):
-            if window is None:
-                _mark_seen(thread, row, added)
-            else:
-                _slide_window(thread, row, added)
-            _count(thread, row, added, vocab)
+        if slots is None:
+            _append(thread, thread.task, thread.task, vocab)
+        else:
+            _append_to_slot(thread, vocab)
 
     return Kernel("append", body, inputs, {}, memory, tasks=1, cluster=1, threads=_THREADS)

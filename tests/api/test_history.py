@@ -15,8 +15,11 @@ def check(history, texts, window):
     for row, text in enumerate(texts):
         text = [(token, output) for token, output in text if 0 <= token < VOCAB][-(window or 10**9) :]
         assert history.counts[row].tolist() == [text.count((token, True)) for token in range(VOCAB)]
-        seen = history.recent[row] if window else np.flatnonzero(unpack_mask(history.seen[row], VOCAB))
-        assert set(seen.tolist()) - {-1} == {token for token, _ in text}
+        if window:
+            assert history.recent[row].tolist() == [-1] * (window - len(text)) + [token for token, _ in text]
+            assert history.num_output[row] == sum(output for _, output in text)
+        else:
+            assert set(np.flatnonzero(unpack_mask(history.seen[row], VOCAB))) == {token for token, _ in text}
 
 
 @pytest.mark.parametrize("window", [None, 1, 6])
@@ -60,8 +63,9 @@ def test_a_long_scan_keeps_its_shapes_and_counts(window):
     check(history, [[(t, True) for t in column] for column in tokens.T.tolist()], window)
 
 
-def come_and_go(history_class, array, window, seed):
-    """Requests are given slots, emit tokens through them, and are preempted and resumed."""
+def come_and_go(history_class, array, window, seed, copies=1):
+    """Requests are given slots, emit tokens through them, and are preempted and resumed. A call may name each
+    slot `copies` times."""
     rng = np.random.default_rng(seed)
 
     def ids(*shape):
@@ -69,7 +73,8 @@ def come_and_go(history_class, array, window, seed):
 
     history, texts = history_class.from_tokens(array(np.full((ROWS, 1), -1)), None, VOCAB, window=window), [[]] * ROWS
     for length in rng.choice([0, 0, 1, 1, 4, 32, 40, 300], 12):
-        slots = rng.permutation([*range(ROWS), -1, -5, ROWS, 2**31 - 1])[: rng.integers(1, 7)]
+        slots = rng.permutation([*range(ROWS)] * copies + [-1, -5, ROWS, 2**31 - 1])
+        slots = slots[: rng.integers(1, 7) if copies == 1 else 8]
         prompts, tokens = ids(len(slots), 5), ids(len(slots), length or 4)
         if length:
             history = history.append(array(tokens[:, 0] if length == 1 else tokens), slots=array(slots))
@@ -88,6 +93,12 @@ def test_slots_and_resumed_requests(window):
         check(jax.device_get(history), texts, window)
 
 
-def test_append_refuses_a_repeated_slot():
+@pytest.mark.parametrize("window", [None, 6])
+def test_rows_that_share_a_slot_take_effect_in_order(window):
+    history, texts = come_and_go(History, lambda x: jax.device_put(x.astype(np.int32)), window, 0, copies=3)
+    check(jax.device_get(history), texts, window)
+
+
+def test_append_refuses_a_repeated_slot_on_the_host():
     with pytest.raises(ValueError, match="each slot at most once"):
         History.from_tokens([[]] * 3, None, VOCAB).append([1, 2, 3, 4], slots=[2, -1, -1, 2])

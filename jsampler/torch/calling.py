@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jsampler.torch import dispatch
+from jsampler.torch import dispatch, learned
 from jsampler.torch.ops import call_operator, transformed_logprobs
 from jsampler.torch.tensors import argument
 from jsampler.torch.wrappers import in_transform, is_fake, plain
@@ -25,6 +25,8 @@ def run(function: str, inputs: Operands[Any], **static: Any) -> Results[Tensor]:
                 inputs.named[name] = torch.as_tensor(x, device=inputs.main.device)
             elif isinstance(x, Tensor) and type(x) is not Tensor:
                 inputs.named[name], traced = plain(argument(name, inputs), x), traced or is_fake(x)
+    if function == "token_logprobs":
+        inputs = learned.through_logits(inputs, static)
     if function == "token_logprobs" and not traced and in_transform():
         return transformed_logprobs(inputs, static)
     if traced or in_transform() or (function == "token_logprobs" and inputs.logits.requires_grad):

@@ -12,6 +12,7 @@ from jsampler._core import required
 from jsampler._core.types import Implementation, LogprobsMode, Order
 from jsampler.logprobs import Scores
 from jsampler.results import KeptIds
+from jsampler.torch import learned
 from jsampler.torch.calling import run
 from jsampler.torch.history import History
 from jsampler.torch.inputs import gather_with, integers_on, torch_params
@@ -62,6 +63,8 @@ def token_logprobs(
     """See `jsampler.token_logprobs`. Gradients flow to `logits` alone."""
     logprobs_mode = required.scoring_mode(logprobs_mode, params is not DEFAULT_PARAMS, kept)
     params, is_listed, overflowed = torch_params(params), kept_sets.is_listed(kept), None
+    if not isinstance(bias, Tensor | None) and not torch.compiler.is_compiling():
+        learned.refuse_in_lists(bias)
     inputs = gather_with(
         params, history, bias, logits=logits, tokens=tokens, mask=mask, kept=None if is_listed else kept
     )

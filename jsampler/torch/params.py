@@ -12,7 +12,7 @@ from jsampler import params as jax_params
 from jsampler._core import limits
 from jsampler.params import Fields, or_default
 from jsampler.torch.types import FloatPerRow, IntegerPerRow
-from jsampler.torch.wrappers import plain
+from jsampler.torch.wrappers import is_differentiated, plain
 
 
 def number(name: str, value: Any) -> Any:
@@ -27,6 +27,8 @@ def number(name: str, value: Any) -> Any:
         return value if name in limits.INTEGERS else float(value)
     if isinstance(value, torch.Tensor):
         return value
+    if kind in (list, tuple) and (learned := [x for x in value if is_differentiated(x)]):
+        return torch.stack([torch.as_tensor(x, device=learned[0].device).float() for x in value])
     if torch.compiler.is_compiling():
         return torch.as_tensor(value)
     if kind is np.ndarray and value.ndim == 0 and value.dtype.kind in "iuf":

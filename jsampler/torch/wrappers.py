@@ -15,6 +15,18 @@ Tensors = tuple[Tensor, ...]
 in_transform = torch._C._are_functorch_transforms_active
 
 
+def is_differentiated(value: Any) -> bool:
+    """Whether autograd, or a `torch.func` transform, is taking a derivative in `value`."""
+    if not isinstance(value, Tensor):
+        return False
+    if not torch.compiler.is_compiling() and in_transform():
+        while torch._C._functorch.is_batchedtensor(value):  # What `vmap` wraps never admits to a gradient.
+            value = torch._C._functorch.get_unwrapped(value)
+        if torch.autograd.forward_ad.unpack_dual(value).tangent is not None:
+            return True
+    return value.requires_grad and torch.is_grad_enabled()
+
+
 def _has_memory(x: Tensor) -> bool:
     if x.layout != torch.strided or x.is_nested:
         return False

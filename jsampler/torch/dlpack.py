@@ -7,6 +7,7 @@ import collections
 import contextlib
 import functools
 import os
+import sys
 import threading
 import time
 import weakref
@@ -16,6 +17,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import torch
+from jax.extend.backend import get_backend
 from torch import Tensor
 
 from jsampler.torch.tensors import numpy_dtype, torch_dtype
@@ -27,6 +29,7 @@ _being_read: collections.deque[tuple[torch.cuda.Event, Any]] = collections.deque
 _being_read_lock = threading.Lock()
 
 _lent: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()  # Tensors that JAX still holds.
+_is_forked_from_jax = False
 
 
 @atexit.register
@@ -35,6 +38,20 @@ def _wait_for_lent_tensors() -> None:
     deadline = time.monotonic() + 2  # A traceback can hold one for good.
     while _lent and time.monotonic() < deadline:
         time.sleep(0.001)
+
+
+def _note_fork() -> None:
+    """A forked child inherits JAX's queues but not the threads that serve them, so a call would wait for ever.
+
+    Asking JAX for its back ends would start them. Whoever did start them left an entry in one of these caches.
+    """
+    global _is_forked_from_jax
+    _lent.clear()
+    _is_forked_from_jax = any(lookup.cache_info().currsize for lookup in (jax_device, get_backend))
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_note_fork)
 
 
 def spare_gpu_memory() -> None:
@@ -50,16 +67,25 @@ def jax_device(device: torch.device) -> Any:
     spare_gpu_memory()
     if device.type == "cpu":
         return jax.local_devices(backend="cpu")[0]
+    if torch.version.hip:  # PyTorch calls AMD's cards "cuda" too, and JAX does not.
+        backend, advice = "rocm", "install a build of JAX for ROCm"
+    else:
+        backend, advice = "cuda", "install jsampler's 'cuda12' or 'cuda13' extra"
     try:
-        return next(d for d in jax.local_devices(backend="cuda") if d.local_hardware_id == device.index)
+        return next(d for d in jax.local_devices(backend=backend) if d.local_hardware_id == device.index)
     except (RuntimeError, StopIteration) as error:
-        advice = "install jsampler's 'cuda12' or 'cuda13' extra"
         raise RuntimeError(f"this call goes through JAX, which does not see {device}: {advice}") from error
 
 
 @contextlib.contextmanager
 def on(device: torch.device, why: str = "this function has no kernel") -> Iterator[None]:
     """The setting of a call: both libraries on `device`, and no 64-bit value narrowed."""
+    if _is_forked_from_jax:
+        raise RuntimeError(
+            "this call goes through JAX, which cannot run in a process that was forked after JAX had started. Start "
+            'the process with multiprocessing\'s "spawn" method (multiprocessing_context="spawn" in a DataLoader), '
+            "or fork before the first call."
+        )
     with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(f"a CUDA graph cannot capture a call that goes through DLPack, as this one must: {why}")

@@ -169,7 +169,7 @@ def speech(batch: int, vocab: int, k: int) -> Comparison:
 def drafted(target: jax.Array, params: Any, seed: int) -> tuple[jax.Array, Any, jax.Array]:
     """A drafter whose logits are the target's plus noise of deviation 0.5."""
     logits = target + 0.5 * jax.random.normal(jax.random.key(seed), target.shape)
-    result = jsampler.draft(jax.random.key(seed), logits, params)
+    result = jsampler.draft(jax.random.key(seed), logits, params, step=0)
     return logits, result.probs, result.tokens
 
 

@@ -30,7 +30,7 @@ def main(_: list[str]) -> None:
     before = _outside_pytorch()
     for name, route in (("a plain call", contextlib.nullcontext), ("a call through DLPack", jt.force_dlpack)):
         with route():
-            tokens = jt.sample(0, logits, params).tokens
+            tokens = jt.sample(0, logits, params, position=0).tokens
         if not (tokens[:, None] == allowed).any(1).all():
             raise AssertionError("a token is outside the top k")
         added = (_outside_pytorch() - before) / 1e6

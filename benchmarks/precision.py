@@ -84,7 +84,7 @@ PATHS: dict[str, Any] = {
         jsampler.sample(key, x, jsampler.SamplingParams(top_k=x.shape[1] - 1), **options).tokens
     ),
     "random_sample": lambda key, x, **options: jsampler.random_sample(key, jax.nn.softmax(x), **options),
-    "draft": lambda key, x, **options: jsampler.draft(key, x, **options).tokens,
+    "draft": lambda key, x, **options: jsampler.draft(key, x, step=0, **options).tokens,
     "sample_recovered": _recover,
     "rejection_sample": _recover_from_logits,
 }

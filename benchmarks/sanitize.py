@@ -53,7 +53,7 @@ def _calls(vocab: int, batch: int = len(cases.FILTERS)) -> Iterator[Job]:
     yield "sample", jsampler.sample, (key, one, params), {}
     yield (
         "draft",
-        partial(jsampler.draft, num_logprobs=130, return_kept=True),
+        partial(jsampler.draft, step=0, num_logprobs=130, return_kept=True, logprobs_mode="raw_logprobs"),
         (key, one, params),
         {**rich, "mask": u > 0.1},
     )
@@ -109,8 +109,9 @@ def _with_hostile_indices(x: np.ndarray, params: jsampler.SamplingParams, tables
     wild = np.resize(np.array([-1, batch, 2 * batch, 2**31 - 1, 1, -(2**31), 0], np.int32), (batch, 2))
     flat, tables = x.reshape(-1, vocab), {**tables, "slots": wild[:, 0]}
     for name in ("transformers", "joint", "temperature_last"):
-        yield f"slots, {name}", functools.partial(jsampler.draft, order=name), (keys, x[:, 0], params), tables
+        yield f"slots, {name}", functools.partial(jsampler.draft, step=0, order=name), (keys, x[:, 0], params), tables
     rows = {"target_rows": wild[::-1], "draft_rows": wild[:, 1:], "draft_logits": flat, "stop_ids": wild}
+    rows["draft_temperature"] = params.temperature
     yield "flat rows", jsampler.rejection_sample, (keys, flat, x[:, :1].argmax(-1), None, params), {**tables, **rows}
     yield "tree", jsampler.verify_tree, (keys, x, x[:, ::-1].argmax(-1), wild, params), tables
 
@@ -119,7 +120,7 @@ def _append_from_pytorch() -> Iterator[dict[str, Any]]:
     if torch := peers.gpu_peer("torch"):
         import jsampler.torch as jt
 
-        ids = torch.tensor([-1, 0, 3, 2**31 - 1, 2, 999, 1000, -(2**40)], device="cuda")
+        ids = torch.tensor([-1, 0, 3, 2**31 - 1, 0, 999, 1000, -(2**40)], device="cuda")
         for window in (None, 3, 700):
             history = jt.History.from_tokens(ids.expand(3, -1), None, 1000, window=window)
             first, second = (history.append(ids.expand(8, -1), slots=ids).counts for _ in range(2))
@@ -133,7 +134,14 @@ def _score_from_pytorch() -> Iterator[dict[str, Any]]:
 
         def gradient(logits: Any, **options: Any) -> Any:
             tokens = torch.tensor([-1, 0, 0, logits.shape[-1] - 1, 2**40], device="cuda").expand(3, 2, -1)
-            scores = jt.token_logprobs(logits[:, :-1], tokens, jt.SamplingParams(0.7), return_entropy=True, **options)
+            scores = jt.token_logprobs(
+                logits[:, :-1],
+                tokens,
+                jt.SamplingParams(0.7),
+                return_entropy=True,
+                logprobs_mode="processed_logprobs",
+                **options,
+            )
             return torch.autograd.grad(scores, logits, [torch.ones_like(x) for x in scores])[0]
 
         for vocab, dtype in ((2048, torch.float32), (20_001, torch.bfloat16)):

@@ -40,7 +40,7 @@ def _first_call(name: str, batch: int, vocab: int, cache: str) -> float:
         "sample, all options": lambda: jsampler.sample(
             key, x, _PARAMS, history=history, mask=history.seen, num_logprobs=5
         ),
-        "draft": lambda: jsampler.draft(key, x, _PARAMS),
+        "draft": lambda: jsampler.draft(key, x, _PARAMS, step=0),
         "rejection_sample": lambda: jsampler.rejection_sample(key, target, drafts, probs, _PARAMS),
     }
     jax.block_until_ready((history, probs))
@@ -58,7 +58,7 @@ def _first_direct_call(name: str, batch: int, vocab: int, cache: str) -> float:
     x = torch.zeros(batch, vocab, device="cuda")
     torch.cuda.synchronize()
     start = time.perf_counter()
-    jt.sample(0, x, _PARAMS).tokens.tolist()
+    jt.sample(0, x, _PARAMS, position=0).tokens.tolist()
     return time.perf_counter() - start
 
 

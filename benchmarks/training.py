@@ -59,7 +59,8 @@ def from_logits() -> Iterator[Side]:
         "gradient of token_logprobs",
         jax.random.normal(jax.random.key(0), (_ROWS.value, _VOCAB.value), "bfloat16"),
     )
-    tokens, ours = logits.argmax(-1), functools.partial(jsampler.token_logprobs, params=_PARAMS)
+    tokens = logits.argmax(-1)
+    ours = functools.partial(jsampler.token_logprobs, params=_PARAMS, logprobs_mode="processed_logprobs")
     yield _in_jax(case, "jsampler", _with_gradient(ours, 1), logits, tokens)
     yield _in_jax(case, "jitted JAX", _with_gradient(_plain, 1), logits, tokens)
     if torch := peers.gpu_peer("torch"):
@@ -70,7 +71,9 @@ def from_logits() -> Iterator[Side]:
             peers.tensors(tokens).long(),
             torch.compile(_plain_in_torch),
         )
-        yield _in_torch(case, "jsampler.torch", lambda x: jt.token_logprobs(x, ids, _PARAMS), x)
+        yield _in_torch(
+            case, "jsampler.torch", lambda x: jt.token_logprobs(x, ids, _PARAMS, logprobs_mode="processed_logprobs"), x
+        )
         yield _in_torch(case, "torch.compile", lambda x: compiled(x, ids), x)
 
 

@@ -45,7 +45,9 @@ def train(model: Any, rollouts: Rollouts, rewards: torch.Tensor, steps: int) -> 
         ratio = torch.where(usable, new - old, 0).exp()  # An overflow is NaN, so it goes by `where`, not by a product.
         gain = torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)[usable].mean()
         with torch.no_grad():  # What a trainer gets that knows the temperature, but not the kept set.
-            untruncated = jt.token_logprobs(model.lm_head(hidden), tokens, jt.SamplingParams(PARAMS.temperature))
+            untruncated = jt.token_logprobs(
+                model.lm_head(hidden), tokens, jt.SamplingParams(PARAMS.temperature), logprobs_mode="processed_logprobs"
+            )
         yield {
             "ratio": ratio[usable].mean().item(),
             "farthest from 1": (ratio - 1).abs().max().item(),

@@ -50,7 +50,7 @@ def _calls() -> Iterator[_Call]:
     yield _Call("sample, many rows", "sample", (logits(400, 32_000), _params(400)), {})
     yield _Call("sample, short rows", "sample", (logits(8, 2048), _params(8)), {})
     wide = logits(8, 2**18)
-    options: dict[str, Any] = {"mask": rng.random(wide.shape) < 0.9, "num_logprobs": 5}
+    options: dict[str, Any] = {"mask": rng.random(wide.shape) < 0.9, "num_logprobs": 5, "step": 0}
     text = np.argsort(wide)[:, -100::2].copy()
     yield _Call("draft, every option", "draft", (wide, _params(8, frequency_penalty=0.5)), options, text)
     for method, rows, vocab in (("token", 128, 32_000), ("block", 4, _WIDE)):
@@ -63,7 +63,7 @@ def _calls() -> Iterator[_Call]:
     flat, places = logits(12, 32_000), rng.permutation(12).reshape(4, 3)
     target, drafts = flat[places], flat[places].argmax(-1)
     options = {"target_rows": places, "draft_logits": flat, "draft_rows": places[:, :2], "stop_ids": drafts[:, 1:2]}
-    options |= {"slots": np.array([2, 1, -1, 0]), "order": "temperature_last"}
+    options |= {"draft_temperature": 1.0, "slots": np.array([2, 1, -1, 0]), "order": "temperature_last"}
     yield _Call("verify flat rows", "rejection_sample", (flat, drafts[:, :2], None, _params(4)), options)
     tree = target, drafts[:, [0, 0, 1]], np.array([-1, 0, 1]), _params(4, presence_penalty=0.1)
     yield _Call("verify a tree", "verify_tree", tree, {"order": "joint"}, np.argsort(target[:, 0])[:, -20:].copy())
@@ -89,7 +89,7 @@ def _in_torch(device: str, forced: bool, call: _Call) -> Any:
     if call.text is not None:
         options["history"] = jt.History.from_tokens(tensor(call.text), tensor(call.text), call.arguments[0].shape[-1])
     with jt.force_dlpack() if forced else contextlib.nullcontext():
-        result = getattr(jt, call.function)(_SEED, *map(tensor, call.arguments), **options)
+        result = getattr(jt, call.function)(_SEED, *map(tensor, call.arguments), position=0, **options)
     return jax.tree.map(lambda x: x.numpy(force=True), result)
 
 
@@ -105,7 +105,7 @@ def _routes() -> Iterator[_Route]:
 
     on_gpu = torch.cuda.is_available()
     if on_gpu:
-        jt.random_sample(0, torch.ones(1, 1, device="cuda"))
+        jt.random_sample(0, torch.ones(1, 1, device="cuda"), position=0)
         if (route := jt.last_route()) and route.route == "direct":
             yield _Route("PyTorch, direct launch", functools.partial(_in_torch, "cuda", False), True)
     device = "cuda" if on_gpu and jax.default_backend() == "gpu" else "cpu"

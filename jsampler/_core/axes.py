@@ -32,11 +32,17 @@ def by_request(**leading: Shape) -> tuple[Shape, list[Shape]]:
 
 
 def refuse_if_ambiguous(name: str, given: Shape, rest: Shape, batch: Shape) -> None:
-    """A sampler broadcasts `given` to the last axes of `batch`, as NumPy does. It may be meant for the first."""
-    if set(given) - {1} and _fits(given, batch):
-        ones = (1,) * (len(batch) - len(given))
-        raise ValueError(
-            f"{name} with shape {(*given, *rest)} fits both ends of the leading axes {batch}. "
-            f"For a value per sequence, use the form [B, 1{', ...' * bool(rest)}], here {(*given, *ones, *rest)}. "
-            f"For a value per position, use shape {(*ones, *given, *rest)}."
-        )
+    """A sampler broadcasts `given` to the last axes of `batch`, as NumPy does. It may be meant for earlier ones."""
+    if not set(given) - {1}:
+        return
+    missing = len(batch) - len(given)
+    for start in range(missing):
+        if _fits(given, batch[start:]):
+            earlier = (1,) * start + given + (1,) * (missing - start)
+            last = (1,) * missing + given
+            more = ", ..." if rest else ""
+            raise ValueError(
+                f"{name} with shape {(*given, *rest)} fits more than one of the leading axes {batch}. "
+                f"For a value per sequence, use the form [B, 1{more}], here {(*earlier, *rest)}. "
+                f"For a value per position, use the form [1, T{more}], here {(*last, *rest)}."
+            )

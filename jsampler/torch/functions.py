@@ -46,7 +46,7 @@ def sample(
 ) -> SampleResult[Tensor]:
     """See `jsampler.sample`."""
     logprobs_mode = required.sampler_mode(logprobs_mode, num_logprobs, return_kept, max_kept)
-    seed, position = seeds.resolve(seed, position, logits, slots)
+    seed, position = seeds.resolve(seed, position, logits)
     params = torch_params(params)
     inputs = gather_with(params, history, bias, logits=logits, mask=mask, key=seed, position=position, slots=slots)
     return results.sample_result(run(
@@ -128,7 +128,7 @@ def draft(
     step = required.draft_step(step)
     logprobs_mode = required.sampler_mode(logprobs_mode, num_logprobs, return_kept, max_kept)
     seeds.require_shared_noise(seed, method)
-    seed, position = seeds.resolve(seed, position, logits, slots)
+    seed, position = seeds.resolve(seed, position, logits)
     params = torch_params(params)
     inputs = gather_with(
         params, history, bias, logits=logits, mask=mask, key=seed, position=position, step=step, slots=slots
@@ -194,7 +194,7 @@ def rejection_sample(
     """See `jsampler.rejection_sample`."""
     logprobs_mode = required.sampler_mode(logprobs_mode, num_logprobs, return_kept, max_kept)
     seeds.require_shared_noise(seed, method)
-    seed, position = seeds.resolve(seed, position, target_logits, slots)
+    seed, position = seeds.resolve(seed, position, target_logits)
     params = torch_params(params)
     inputs = gather_with(
         params, history, bias, logits=target_logits, draft_tokens=draft_tokens, draft_probs=draft_probs, mask=mask,
@@ -235,7 +235,7 @@ def verify_tree(
     implementation: Implementation = None,
 ) -> TreeResult[Tensor]:
     """See `jsampler.verify_tree`."""
-    seed, position = seeds.resolve(seed, position, target_logits, slots)
+    seed, position = seeds.resolve(seed, position, target_logits)
     params = torch_params(params)
     inputs = gather_with(
         params, history, bias, logits=target_logits, node_tokens=draft_tokens, parents=parents, mask=mask, key=seed,

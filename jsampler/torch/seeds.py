@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_SEEDS = 2**63 - 1
 _NO_POSITION = (
     "position is required beside a seed, since one seed and one position always give the same noise. Pass "
     "position=<the number of tokens generated so far>, or seed=None for fresh noise at every call. "
@@ -23,7 +24,7 @@ def is_fresh(seed: Any) -> bool:
     return seed is None or (type(seed) is not int and isinstance(seed, torch.Generator))
 
 
-def resolve(seed: Any, position: Any, like: Tensor, slots: Any = None) -> tuple[Any, Any]:
+def resolve(seed: Any, position: Any, like: Tensor) -> tuple[Any, Any]:
     """The seed and the position of a call, as an integer or a tensor each. Resolving them again changes nothing.
 
     For None or a generator, one seed is drawn on the device of `like`, and each row derives its key from it. The draw
@@ -33,25 +34,17 @@ def resolve(seed: Any, position: Any, like: Tensor, slots: Any = None) -> tuple[
       seed: an integer, an int64 tensor, a `torch.Generator`, or None for the device's default generator.
       position: the caller's, or None if there is none.
       like: the call's logits or hidden states.
-      slots: the call's, if it has any. Rows that share a slot share a key, so each gets a position of its own.
     """
     if not is_fresh(seed):
         if position is None:
             raise TypeError(_NO_POSITION)
         return seed, position
     device = like.device if isinstance(like, Tensor) else None  # The sampler names what is wrong with `like`.
-    fresh = _integers(2**63 - 1, (), seed, device)
-    if position is not None:
-        return fresh, position
-    if slots is None:
-        return fresh, 0
-    return fresh, _integers(2**31, torch.as_tensor(slots).shape, seed, device)
-
-
-def _integers(end: int, shape: Any, generator: torch.Generator | None, device: torch.device | None) -> Tensor:
-    if generator is None:  # `torch.compile` fuses only the overload that has no generator.
-        return torch.randint(end, shape, device=device)
-    return torch.randint(end, shape, generator=generator, device=device)
+    if seed is None:  # `torch.compile` fuses only the overload that has no generator.
+        fresh = torch.randint(_SEEDS, (), device=device)
+    else:
+        fresh = torch.randint(_SEEDS, (), generator=seed, device=device)
+    return fresh, 0 if position is None else position
 
 
 def require_shared_noise(seed: Any, method: Any) -> None:

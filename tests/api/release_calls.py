@@ -79,5 +79,5 @@ def torch_objects():
     return {
         "params": jt.SamplingParams(0.9, torch.tensor([50]), frequency_penalty=0.5),
         "history": jt.History.from_tokens(torch.tensor([[1, 39]]), torch.tensor([[2, 2]]), 40),
-        "others": [jt.Route("direct", "pallas", "why"), jt.Generate(seed=3)],
+        "route": jt.Route("direct", "pallas", "why"),
     }

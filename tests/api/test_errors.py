@@ -54,7 +54,7 @@ CASES = {
     r"noise must be float32 or float64": lambda: jsampler.topk_gumbel_sample(X, X.astype(np.float16)),
     r"topk .* 0": lambda: jsampler.topk_gumbel_sample(X, X, 0),
     r"inv_temperature .* -1": lambda: jsampler.topk_gumbel_sample(X, X, 1, -1),
-    r"method .* 'tree'": lambda: jsampler.draft(KEY, X, method="tree"),
+    r"method .* 'tree'": lambda: jsampler.draft(KEY, X, method="tree", step=0),
     r"step .* -1": lambda: jsampler.draft(KEY, X, step=-1),
     r"draft_tokens must have shape \(2, 3\).* \(2, 2\)": lambda: jsampler.rejection_sample(KEY, TARGET, IDS[:, :2]),
     r"draft_probs must have shape \(2, 3, 40\)": lambda: jsampler.rejection_sample(KEY, TARGET, IDS, TARGET),

@@ -33,7 +33,7 @@ def paths(**options):
     (probs, raced), (residual, recovered) = close_race(oracle.SAMPLE, True), close_race(oracle.RECOVER, True)
     for params in (SamplingParams(), SamplingParams(top_k=2), SamplingParams(top_k=150), SamplingParams(min_p=1e-9)):
         yield f"sample {params}", jsampler.sample(WORDS, logits, params, **options).tokens, winners
-    yield "draft", jsampler.draft(WORDS, drafts, **options).tokens, drafted
+    yield "draft", jsampler.draft(WORDS, drafts, step=0, **options).tokens, drafted
     yield "random_sample", jsampler.random_sample(WORDS, probs, **options), raced
     yield "sample_recovered", jsampler.sample_recovered(WORDS, residual, OUTSIDE, **options), recovered
 
@@ -68,7 +68,7 @@ def test_float64_takes_effect_everywhere(implementation):
     "call",
     [
         lambda x, **options: jsampler.sample(WORDS, x, **options),
-        lambda x, **options: jsampler.draft(WORDS, x, **options),
+        lambda x, **options: jsampler.draft(WORDS, x, step=0, **options),
         lambda x, **options: jsampler.random_sample(WORDS, x, **options),
         lambda x, **options: jsampler.sample_recovered(WORDS, x, OUTSIDE, **options),
         lambda x, **options: jsampler.rejection_sample(WORDS, np.stack([x, x], 1), OUTSIDE[:, None], **options),

@@ -132,7 +132,7 @@ def test_the_operands_of_every_sampler(library, data):
         api.draft(key, x, position=form(position), step=form(counts), **options)
         api.rejection_sample(key, target, tokens(drafts), num_drafts=form(counts), position=form(position), **options)
         api.process_logits(x, **options)
-        api.token_logprobs(x, tokens(drafts), **options)
+        api.token_logprobs(x, tokens(drafts), logprobs_mode="processed_logprobs", **options)
         api.random_sample(key, x, position=form(position))
         api.sample_recovered(key, x, tokens(counts), position=form(position), step=form(k))
         api.topk_gumbel_sample(x, x, form(k), form(counts))

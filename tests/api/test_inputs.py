@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -33,20 +32,6 @@ def compilations():
         jax.monitoring.unregister_event_duration_listener(listen)
 
 
-def test_a_parameter_that_fits_two_axes_warns_once():
-    logits = np.ones((3, 3, 2), np.float32)
-
-    def run(temperature):
-        return jax.eval_shape(jsampler.process_logits, logits, SamplingParams(temperature))
-
-    with pytest.warns(UserWarning, match=r"temperature with shape \(3,\).*\[B, 1\].*\(3, 1\)") as caught:
-        scaled = [jsampler.process_logits(logits, SamplingParams([1, 2, 4])) for _ in range(2)]
-    assert [warning.filename for warning in caught] == [__file__]
-    assert scaled[0][..., 0].tolist() == [[1, 0.5, 0.25]] * 3
-    with warnings.catch_warnings(action="error"):
-        run([[1], [2], [4]]), run([[1, 2, 4]]), run([2])
-
-
 def test_positions_keep_their_value(compiled):
     draw = functools.partial(sample, KEY, X, implementation=compiled)
     positions = [2**31, 2**32 - 1]
@@ -74,7 +59,7 @@ def test_a_device_position_out_of_range_is_flagged(implementation, dtype, bad):
 def test_a_bad_counter_flags_drafts_and_their_verification(implementation):
     bad, options = jnp.array([-1, 5]), {"implementation": implementation}
     for counters in ({"position": bad}, {"step": bad}, {"step": jnp.array([2**24, 5])}):
-        assert jsampler.draft(KEY, X, **counters, **options).status.tolist() == [Status.BAD_PARAMS, 0]
+        assert jsampler.draft(KEY, X, **{"step": 0} | counters, **options).status.tolist() == [Status.BAD_PARAMS, 0]
     for method in ("token", "block", "coupled"):
         verified = jsampler.rejection_sample(
             KEY, np.stack([X, X], 1), [[0], [0]], None, position=bad, method=method, **options
@@ -136,7 +121,9 @@ def test_export_of_every_function_with_a_symbolic_batch():
         history = History.from_tokens(ids, ids, VOCAB, window=4).append(ids[:, 0]).reset(ids[:, 0] > 1, ids)
         mask = jsampler.bad_words_mask(ids, [[2, 3]], VOCAB, mask=jsampler.pack_mask(x < 1), draft_tokens=ids[:, :1])
         options = dict(params=SamplingParams(0.9, 5, repetition_penalty=1.2), history=history, bias=(ids, x[:, :2]))
-        drafted = jsampler.draft(keys, x, num_logprobs=2, return_kept=True, **options)
+        drafted = jsampler.draft(
+            keys, x, num_logprobs=2, return_kept=True, step=0, logprobs_mode="raw_logprobs", **options
+        )
         target, probs = jnp.stack([x, x], 1), drafted.probs[:, None]
         return (
             jsampler.rejection_sample(keys, target, ids[:, :1], probs, mask=mask, method="block", **options),

@@ -1,5 +1,7 @@
 """A kept set as ids is the set that the bits hold, in order."""
 
+import functools
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -26,11 +28,11 @@ def assert_lists(kept, flags, logits):
     [
         (jsampler.sample, 3072, 64, "vllm"),
         *thorough(
-            (jsampler.draft, 20_001, 300, "vllm"),
+            (functools.partial(jsampler.draft, step=0), 20_001, 300, "vllm"),
             (jsampler.sample, 40_000, 7, "transformers"),
             (jsampler.sample, 3072, 130, "temperature_last"),
             (jsampler.sample, 3072, 1, "joint"),
-            (jsampler.draft, 33, 64, "vllm"),
+            (functools.partial(jsampler.draft, step=0), 33, 64, "vllm"),
         ),
     ],
 )

@@ -27,7 +27,9 @@ def test_an_unchanged_policy_has_a_ratio_of_one(implementation):
 
 @jax.jit
 def _values_and_gradient(logits, ids, params):
-    values, pullback = jax.vjp(lambda x: jsampler.token_logprobs(x, ids, params), logits)
+    values, pullback = jax.vjp(
+        lambda x: jsampler.token_logprobs(x, ids, params, logprobs_mode="processed_logprobs"), logits
+    )
     return values, pullback(jnp.ones_like(values))[0]
 
 
@@ -54,7 +56,7 @@ def test_chosen_ids_and_their_gradients(seed):
 def test_the_kept_set_replaces_truncation():
     params, kept = SamplingParams(top_k=2), jsampler.pack_mask(np.array([True, True, False]))
     moved, token = np.array([1.0, 0.0, 2.0], np.float32), np.int32(1)
-    assert jsampler.token_logprobs(moved, token, params) == -np.inf
+    assert jsampler.token_logprobs(moved, token, params, logprobs_mode="processed_logprobs") == -np.inf
     np.testing.assert_allclose(jsampler.token_logprobs(moved, token, params, kept=kept), -np.log1p(np.e), rtol=1e-6)
 
 

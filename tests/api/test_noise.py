@@ -134,7 +134,8 @@ def test_a_token_below_float32_epsilon_wins_exactly_when_it_should(implementatio
     logits = np.full((2, 4096), -40, np.float32)
     logits[:, 0], logits[:, token] = 0, [-wins_by, -wins_by - 0.01]
     arguments = (np.exp(logits), np.array([5, 5])) if function == "sample_recovered" else (logits,)
+    step = {"step": 0} if function == "draft" else {}
     result = getattr(jsampler, function)(
-        seed_keys([1, 1]), *arguments, position=position, implementation=implementation
+        seed_keys([1, 1]), *arguments, position=position, **step, implementation=implementation
     )
     assert getattr(result, "tokens", result).tolist() == [token, 0]

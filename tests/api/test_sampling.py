@@ -158,7 +158,8 @@ assert all(jax.config.values[name] == value for name, value in before[0].items()
 def test_without_truncation_a_filter_is_a_bad_parameter(implementation, function):
     logits = np.random.default_rng(0).normal(size=(5, 9000)).astype(np.float32)
     arguments = (np.stack([logits] * 2, 1), [[0]] * 5, None) if function == "rejection_sample" else (logits,)
-    run = functools.partial(getattr(jsampler, function), jax.random.key(0), *arguments)
+    step = {"step": 0} if function == "draft" else {}
+    run = functools.partial(getattr(jsampler, function), jax.random.key(0), *arguments, **step)
     params = SamplingParams([0.9, 0, 1, 1, 1], [0, 0, 5, 0, 0], [1, 1, 1, 0.9, 1], [0, 0, 0, 0, 0.1])
     result = run(params, truncate=False, implementation=implementation)
     assert result.status.tolist() == [0, 0, *[jsampler.Status.BAD_PARAMS] * 3]

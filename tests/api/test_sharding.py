@@ -108,7 +108,7 @@ def test_the_other_functions():
         lambda x: jsampler.sample_recovered(KEY, x, tokens, q),
         lambda x: jsampler.topk_gumbel_sample(x, q * 20, 9),
         lambda x: jsampler.process_logits(x, params),
-        jax.grad(lambda x: jsampler.token_logprobs(x, tokens, params).sum()),
+        jax.grad(lambda x: jsampler.token_logprobs(x, tokens, params, logprobs_mode="processed_logprobs").sum()),
     ):
         with jax.set_mesh(mesh):
             sharded = run(split(p, mesh))
@@ -166,7 +166,7 @@ def test_no_collective_is_as_large_as_a_row(kind):
     )
 
     def speculate(logits, params, history):
-        drafted = jsampler.draft(KEY, logits[:, 0], params, history=history, num_logprobs=5)
+        drafted = jsampler.draft(KEY, logits[:, 0], params, history=history, num_logprobs=5, step=0)
         probs, tokens = (jnp.stack([x, x], 1) for x in (drafted.probs, drafted.tokens))
         return drafted.logprobs, jsampler.rejection_sample(KEY, logits, tokens, probs, params, history=history)
 
@@ -191,7 +191,7 @@ def test_a_sharded_batch_needs_no_communication(kind):
     logits, params = split(np.zeros((8, 2, 300), np.float32), make_mesh(8, 1, kind)), SamplingParams(top_p=0.9)
 
     def run(key, x):
-        drafted = jsampler.draft(key, x[:, 0], params)
+        drafted = jsampler.draft(key, x[:, 0], params, step=0)
         return jsampler.rejection_sample(key, x, drafted.tokens[:, None]), jsampler.random_sample(key, drafted.probs)
 
     assert compiled_collectives(jax.jit(run).lower(KEY, logits).compile()) == []
@@ -253,7 +253,11 @@ def test_two_processes():
 def test_slots_and_flat_rows(kind):
     mesh, (_, flat) = make_mesh(2, 4, kind), flat_round(2)
     del flat["vocab_size"]
-    flat |= dict(draft_logits=flat.pop("draft_probs"), stop_ids=np.resize(flat["draft_tokens"][:, 1:2], (11, 1)))
+    flat |= dict(
+        draft_logits=flat.pop("draft_probs"),
+        stop_ids=np.resize(flat["draft_tokens"][:, 1:2], (11, 1)),
+        draft_temperature=1.0,
+    )
     run = jax.jit(lambda arguments: jsampler.rejection_sample(**arguments, order="temperature_last"))
     by_vocab = jax.device_put(flat["target_logits"], NamedSharding(mesh, P(None, "model")))
     assert_same(run(flat | {"target_logits": by_vocab}), run(flat))

@@ -38,6 +38,7 @@ def flattened(rows, counts, seed):
 def test_slots_equal_gathered_arguments(implementation, function, extras, window):
     batch, slots = mixed_batch(0, 6, 700, extras=extras, window=window), np.array([9, 0, 10, 3, 4, 7])
     shared = dict(logits=batch.logits, position=batch.positions, num_logprobs=2, **batch.options)
+    shared |= {"step": 0} if function == "draft" else {}
     run = getattr(jsampler, function)
     expected = run(batch.keys, params=batch.params, implementation="xla", **shared)
     assert_same(run(**shared | by_slot(batch, slots), slots=slots, implementation=implementation), expected)
@@ -121,7 +122,9 @@ MISTAKES = {
         KEY, X, TOKENS, X[:, 1:], draft_rows=TOKENS
     ),
     "neither is given": lambda: jsampler.rejection_sample(KEY, X, TOKENS, draft_rows=TOKENS),
-    "not both": lambda: jsampler.rejection_sample(KEY, X, TOKENS, X[:, 1:], draft_logits=X[:, 1:]),
+    "not both": lambda: jsampler.rejection_sample(
+        KEY, X, TOKENS, X[:, 1:], draft_logits=X[:, 1:], draft_temperature=1.0
+    ),
     "scales draft_logits": lambda: jsampler.rejection_sample(KEY, X, TOKENS, X[:, 1:], draft_temperature=0.5),
 }
 
@@ -136,7 +139,7 @@ def test_a_mistake_is_named(message):
 @pytest.mark.parametrize(("card", "sequential_from"), [("h100", 0), ("small", 10**9)])
 def test_flat_draft_logits_in_sequence_and_in_two_launches(kernels, monkeypatch, card, sequential_from):
     _, flat = flat_round(5, width=34_001)
-    flat |= dict(draft_logits=np.log(flat.pop("draft_probs") + 1e-30), order="temperature_last")
+    flat |= dict(draft_logits=np.log(flat.pop("draft_probs") + 1e-30), order="temperature_last", draft_temperature=1.0)
     monkeypatch.setattr("pallas_kernels.launches.rejection_sample._SEQUENTIAL_FROM", sequential_from)
     with named_card(CARDS[card]):
         result = jsampler.rejection_sample(**flat, implementation=kernels)

@@ -52,7 +52,9 @@ def test_values_entropy_and_gradient(both_ways, chosen, filters):
     tokens = np.stack([np.append(np.argsort(-row.log_weights)[: chosen - 1], 0) for row in rows])
     options, weights = dict(return_entropy=True, truncate=filters, **batch.options), cotangents(tokens, 24)
     ours = scores_and_gradients(
-        lambda x: jsampler.token_logprobs(x, tokens, batch.params, **options), batch.logits, weights=weights
+        lambda x: jsampler.token_logprobs(x, tokens, batch.params, logprobs_mode="processed_logprobs", **options),
+        batch.logits,
+        weights=weights,
     )
     dense = Dense(np.stack([row.log_weights for row in rows]), np.array([row.temperature for row in rows]), tokens)
     clear = np.array([not row.close for row in rows])
@@ -66,7 +68,9 @@ def test_the_entropy_is_finite_at_the_extremes(both_ways, dtype, temperature):
     logits = np.array([[most, -most, most, -np.inf], [-most, -most, -most, -np.inf], [-np.inf] * 4], dtype)
 
     def entropy(x):
-        return jsampler.token_logprobs(x, [0, 0, 0], SamplingParams(temperature), return_entropy=True)[1]
+        return jsampler.token_logprobs(
+            x, [0, 0, 0], SamplingParams(temperature), return_entropy=True, logprobs_mode="processed_logprobs"
+        )[1]
 
     close(entropy(logits), np.log([2, 3, 1]))
     assert (jax.grad(lambda x: entropy(x).sum())(logits) == 0).all()
@@ -88,7 +92,11 @@ def test_every_derivative_is_that_of_log_softmax():
     arguments = rng.normal(size=6).astype(np.float32), np.float32(0.7), rng.normal(size=6).astype(np.float32)
 
     def ours(x, temperature, bias):
-        return sum(jsampler.token_logprobs(x, 2, SamplingParams(temperature), bias=bias, return_entropy=True))
+        return sum(
+            jsampler.token_logprobs(
+                x, 2, SamplingParams(temperature), bias=bias, return_entropy=True, logprobs_mode="processed_logprobs"
+            )
+        )
 
     def plain(x, temperature, bias):
         logprobs = jax.nn.log_softmax((x + bias) / temperature)

@@ -29,7 +29,13 @@ def _sample(rows, vocab, dtype, function=SAMPLE):
 
 def _every_option(rows, vocab):
     function = functools.partial(
-        jsampler.draft, params=TOP_P, num_logprobs=5, return_kept=True, noise_dtype=jnp.float64
+        jsampler.draft,
+        step=0,
+        params=TOP_P,
+        num_logprobs=5,
+        return_kept=True,
+        noise_dtype=jnp.float64,
+        logprobs_mode="raw_logprobs",
     )
     arrays = {"history": _history(rows, vocab, 64), "bias": (Shape((rows, 300), "i4"), Shape((rows, 300), "f4"))}
     return function, (KEY, Shape((rows, vocab), jnp.float16)), {**arrays, "mask": Shape((rows, vocab // 32), "i4")}
@@ -41,7 +47,9 @@ def _verify(rows, vocab=WIDE, arrays=(), **options):
 
 
 def _flat_verify(rows):
-    function = functools.partial(jsampler.rejection_sample, params=TOP_P, order="temperature_last")
+    function = functools.partial(
+        jsampler.rejection_sample, params=TOP_P, draft_temperature=1.0, order="temperature_last"
+    )
     flat, by_draft = Shape((5 * rows, WIDE), jnp.bfloat16), Shape((rows, 4), "i4")
     tables = {"draft_logits": flat, "target_rows": Shape((rows, 5), "i4"), "draft_rows": by_draft}
     return function, (KEY, flat, by_draft), {**tables, "slots": Shape((rows,), "i4"), "stop_ids": Shape((300, 8), "i4")}
@@ -134,7 +142,9 @@ CALLS = {
     "output layer": lambda: _from_hidden(32, 8192),
     "cap and sigma": lambda: _more_samplers(256, False),
     "compound penalty": lambda: _more_samplers(32, True),
-    "long lists": lambda: _sample(32, WIDE, jnp.bfloat16, functools.partial(SAMPLE, num_logprobs=-1, max_kept=300)),
+    "long lists": lambda: _sample(
+        32, WIDE, jnp.bfloat16, functools.partial(SAMPLE, num_logprobs=-1, max_kept=300, logprobs_mode="raw_logprobs")
+    ),
 }
 
 

@@ -52,11 +52,11 @@ def test_short_rows(kernels, vocab):
 def test_the_layout_never_changes_a_bit(kernels, monkeypatch, cluster, threads):
     batch = mixed_batch(cluster, 3, 40_000, extras=("history", "sparse"))
     options = dict(num_logprobs=2, logprobs_mode="processed_logprobs", implementation=kernels, **batch.options)
-    usual = jsampler.draft(batch.keys, batch.logits, batch.params, **options)
+    usual = jsampler.draft(batch.keys, batch.logits, batch.params, step=0, **options)
     monkeypatch.setattr(row_task, "choose_layout", lambda *_, **__: Layout(40_000, 8, cluster, threads, 1))
     jax.clear_caches()
     jax.tree.map(
-        np.testing.assert_array_equal, jsampler.draft(batch.keys, batch.logits, batch.params, **options), usual
+        np.testing.assert_array_equal, jsampler.draft(batch.keys, batch.logits, batch.params, step=0, **options), usual
     )
     jax.clear_caches()
 
@@ -152,7 +152,7 @@ def test_verifying_a_large_batch(gpu, batch, vocab, slots):
         logits[:, :-1] + jnp.sin(np.arange(vocab, dtype="f4"))[None, None],
     )
     draft = jsampler.draft(
-        KEY, shifted, jax.tree.map(lambda x: x[:, None] if x.ndim else x, params), implementation=gpu
+        KEY, shifted, jax.tree.map(lambda x: x[:, None] if x.ndim else x, params), implementation=gpu, step=0
     )
     for position in range(4):
         verify = functools.partial(jsampler.rejection_sample, KEY, logits, draft.tokens, draft.probs, params)
@@ -217,7 +217,14 @@ def _calls(vocab, dtype):
     extras = dict(history=history, bias=(ids, array((4, 2), jnp.float32)), params=SamplingParams(top_k=[1] * 4))
     yield 1, functools.partial(jsampler.sample, **pallas), (key, x), {}
     yield 1, functools.partial(jsampler.topk_gumbel_sample, **pallas), (x, u), {}
-    yield 1, functools.partial(jsampler.draft, num_logprobs=200, return_kept=True, **pallas), (key, x), extras
+    yield (
+        1,
+        functools.partial(
+            jsampler.draft, step=0, num_logprobs=200, return_kept=True, logprobs_mode="raw_logprobs", **pallas
+        ),
+        (key, x),
+        extras,
+    )
     yield 1, functools.partial(jsampler.random_sample, **pallas), (key, x), {}
     yield 1, functools.partial(jsampler.sample_recovered, **pallas), (key, u, array((4,), jnp.int32), u), {}
     for launches, options in (
@@ -286,7 +293,7 @@ def test_a_jitted_call_on_cpu_arrays_runs_beside_a_gpu(gpu):
 @pytest.mark.parametrize("width", [5, 122])
 def test_a_lone_row_is_neither_read_nor_written_past_its_end(kernels, width):
     arguments, mask = (np.array([0, 3], np.uint32), np.arange(width, dtype=np.float32)), np.ones(width, bool)
-    assert_same(*(jsampler.draft(*arguments, mask=mask, implementation=name) for name in (kernels, "xla")))
+    assert_same(*(jsampler.draft(*arguments, mask=mask, implementation=name, step=0) for name in (kernels, "xla")))
 
 
 def test_slices_that_xla_would_pass_in_place(gpu):

@@ -1,5 +1,7 @@
 """Slots, flat rows, trees and the history's updates, on every route."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -27,6 +29,7 @@ def test_flat_rows(device, q):
     _, flat = flat_round(2)
     del flat["key"]
     flat[q] = flat.pop("draft_probs")
+    flat["draft_temperature"] = 1.0 if q == "draft_logits" else None
     flat["target_rows"][0, 0] = len(flat["target_logits"])  # DLPack pads the rows, and this is still outside them.
     both("rejection_sample", device, SEEDS, stop_ids=np.resize(flat["draft_tokens"][:, 1:2], (11, 1)), **flat)
 
@@ -36,7 +39,9 @@ def test_the_number_of_flat_rows_compiles_little(device):
     before = len(jt.direct._compiled) + jt.bridge._program.cache_info().currsize
     for count in range(9, 17):
         logits = torch.eye(16, device=device)[:count] * 50
-        result = jt.rejection_sample(0, logits, torch.tensor([[0]], device=device), target_rows=[[0, count - 1]])
+        result = jt.rejection_sample(
+            0, logits, torch.tensor([[0]], device=device), target_rows=[[0, count - 1]], position=0
+        )
         assert result.tokens.tolist() == [[0, count - 1]]
     assert len(jt.direct._compiled) + jt.bridge._program.cache_info().currsize - before <= 1
 
@@ -51,9 +56,19 @@ def test_verify_tree(device):
 @pytest.mark.parametrize("window", [None, 1, 6, 300])
 def test_slots_and_resumed_requests(device, window):
     for seed, dtype in enumerate([torch.int64, torch.int32] * 2):
-        history, texts = come_and_go(jt.History, lambda x: torch.tensor(x, dtype=dtype, device=device), window, seed)  # noqa: B023
+        tensor = functools.partial(torch.tensor, dtype=dtype, device=device)
+        history, texts = come_and_go(jt.History, tensor, window, seed, copies=1 + 2 * (seed > 1))
         arrays = host((history.counts, history.seen, history.recent, history.num_output))
         check(jsampler.History(*arrays, history.vocab_size), texts, window)
+
+
+def test_rows_far_apart_may_share_a_slot(device):
+    history = jt.History.from_tokens(torch.zeros(3, 1, dtype=torch.int64, device=device), None, 40, window=4)
+    slots = torch.full((300,), -1, device=device)
+    slots[[3, 255, 256, 270, 299]] = torch.tensor([1, 2, 1, 2, 1], device=device)
+    history.append_(torch.arange(300, device=device) % 40, slots=slots)
+    assert history.recent.tolist() == [[-1, -1, -1, 0], [0, 3, 16, 19], [-1, 0, 15, 30]]
+    assert history.counts.sum(-1).tolist() == history.num_output.tolist() == [0, 3, 2]
 
 
 def test_append_is_one_launch_that_autograd_notices(device, monkeypatch):
@@ -98,9 +113,9 @@ def test_updates_on_cuda_never_wait_and_can_be_captured(window):
 
 def test_a_draft_temperature_is_refused_without_logits_even_after_a_good_call():
     arguments = 0, torch.zeros(1, 2, 8), torch.tensor([[1]])
-    jt.rejection_sample(*arguments)
+    jt.rejection_sample(*arguments, position=0)
     with pytest.raises(ValueError, match="scales draft_logits"):
-        jt.rejection_sample(*arguments, draft_temperature=0.5)
+        jt.rejection_sample(*arguments, draft_temperature=0.5, position=0)
 
 
 @pytest.mark.thorough
@@ -108,9 +123,17 @@ def test_flat_rows_and_trees_compile():
     def step(flat, tokens, slots):
         rows, shared = torch.arange(4).view(2, 2), dict(params=params, slots=slots, stop_ids=[3], order="joint")
         chain = jt.rejection_sample(
-            0, flat, tokens, target_rows=rows, draft_logits=flat, draft_rows=rows[:, 1:], **shared
+            0,
+            flat,
+            tokens,
+            target_rows=rows,
+            draft_logits=flat,
+            draft_rows=rows[:, 1:],
+            position=0,
+            draft_temperature=1.0,
+            **shared,
         )
-        return chain, jt.verify_tree(0, flat[:4].view(2, 2, 8), tokens.expand(2, 2), [-1, 0], **shared)
+        return chain, jt.verify_tree(0, flat[:4].view(2, 2, 8), tokens.expand(2, 2), [-1, 0], position=0, **shared)
 
     params = jt.SamplingParams(top_k=torch.tensor([1, 2, 3]))
     torch.compiler.reset()

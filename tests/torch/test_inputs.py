@@ -176,7 +176,7 @@ def test_torch_compile_takes_the_same_inputs():
 
     def step(seeds, logits):
         drawn = jt.sample(seeds, logits, params, position=2**32 - 1, bias=[{3: 20.0}, {}]).tokens
-        return drawn, torch.func.vmap(lambda seed, x: jt.sample(seed, x).tokens)(seeds[None], logits[None])
+        return drawn, torch.func.vmap(lambda seed, x: jt.sample(seed, x, position=0).tokens)(seeds[None], logits[None])
 
     torch.compiler.reset()
     torch.testing.assert_close(torch.compile(step, fullgraph=True, backend="aot_eager")(IDS, X), step(IDS, X))

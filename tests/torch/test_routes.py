@@ -37,6 +37,7 @@ def host(result):
 
 def both(name, device, seeds, *args, **kwargs):
     """Checks that a function gives in PyTorch what it gives in XLA."""
+    kwargs.setdefault("position", 0)
     result = getattr(jt, name)(
         tensor(seeds, device), *tensor(args, device), **{key: tensor(x, device) for key, x in kwargs.items()}
     )
@@ -48,7 +49,17 @@ def both(name, device, seeds, *args, **kwargs):
 def test_sample_and_draft_with_every_option(device):
     batch = mixed_batch(1, 6, 3000, vocab_size=2990, dtype=jnp.bfloat16, extras=("history", "sparse", "bits"))
     shared = dict(position=batch.positions.astype(np.int64), **batch.options)
-    both("sample", device, batch.seeds, batch.logits, batch.params, num_logprobs=3, return_kept=True, **shared)
+    both(
+        "sample",
+        device,
+        batch.seeds,
+        batch.logits,
+        batch.params,
+        num_logprobs=3,
+        return_kept=True,
+        logprobs_mode="raw_logprobs",
+        **shared,
+    )
     both("draft", device, 2**64 - 5, batch.logits, batch.params, step=2, **shared)
 
 
@@ -100,9 +111,9 @@ def test_views_that_engines_pass(device):
     }  # fmt: skip
     for name, view in views.items():
         expected = jsampler.sample(jsampler.seed_keys(3), host(view), params, implementation="xla").tokens.tolist()
-        assert jt.sample(3, view, params).tokens.tolist() == expected, name
+        assert jt.sample(3, view, params, position=0).tokens.tolist() == expected, name
         with torch.inference_mode():
-            assert jt.sample(3, view.clone(), params).tokens.tolist() == expected, name
+            assert jt.sample(3, view.clone(), params, position=0).tokens.tolist() == expected, name
 
 
 @pytest.mark.thorough
@@ -111,15 +122,15 @@ def test_a_changing_batch_size_compiles_few_programs(device):
 
     logits = torch.randn(32, 50, device=device)
     expected = jsampler.sample(jsampler.seed_keys(9), host(logits), implementation="xla").tokens.tolist()
-    jt.warm_up(lambda batch: jt.sample(0, logits[:batch]), 32)
+    jt.warm_up(lambda batch: jt.sample(0, logits[:batch], position=0), 32)
     compiled = len(direct._compiled), bridge._program.cache_info().currsize
     for batch in range(1, 33):
-        assert jt.sample(9, logits[:batch]).tokens.tolist() == expected[:batch]
+        assert jt.sample(9, logits[:batch], position=0).tokens.tolist() == expected[:batch]
     assert (len(direct._compiled), bridge._program.cache_info().currsize) == compiled
 
 
 def test_the_route_is_reported(device, request):
-    jt.sample(0, torch.zeros(2, 50, device=device))
+    jt.sample(0, torch.zeros(2, 50, device=device), position=0)
     case = request.node.callspec.params["device"]
     assert jt.last_route()[:2] == ("direct" if "direct" in case else "dlpack", "xla" if case == "cpu" else "pallas")
 
@@ -160,7 +171,7 @@ def test_helpers(device):
 def test_token_logprobs_is_differentiable(device):
     torch.manual_seed(0)
     logits, params = torch.randn(3, 40, device=device, requires_grad=True), jt.SamplingParams(0.7, 5)
-    drawn = jt.sample(0, logits, params, return_kept=True)
+    drawn = jt.sample(0, logits, params, return_kept=True, position=0)
     ours = jt.token_logprobs(logits, drawn.tokens, params, kept=drawn.kept)
     theirs = (logits / 0.7).masked_fill(~jt.unpack_mask(drawn.kept, 40), -torch.inf).log_softmax(1)
     theirs = theirs.gather(1, drawn.tokens[:, None])[:, 0]
@@ -177,8 +188,8 @@ def test_torch_compile(device):
     def step(seeds, logits, noise, position, history):
         params = jt.SamplingParams(0.8, 10, 0.9, repetition_penalty=1.2)
         result = jt.sample(seeds, logits * 2, params, position=position, history=history, num_logprobs=2)
-        drafted = jt.draft(7, logits, outer)
-        verified = jt.rejection_sample(7, torch.stack([logits, logits], 1), drafted.tokens[:, None])
+        drafted = jt.draft(7, logits, outer, position=0, step=0)
+        verified = jt.rejection_sample(7, torch.stack([logits, logits], 1), drafted.tokens[:, None], position=0)
         return result, jt.topk_gumbel_sample(logits, noise, 5), verified.tokens, history.append(result.tokens).counts
 
     torch.compiler.reset()
@@ -196,20 +207,32 @@ LOGITS = torch.zeros(2, 8)
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: jt.sample(0, LOGITS.long()), TypeError, "logits must be float32.*int64"),
-        (lambda: jt.sample(0, LOGITS.numpy()), TypeError, "logits must be a tensor"),
-        (lambda: jt.sample(0.5, LOGITS), TypeError, "seed.*0.5"),
-        (lambda: jt.sample(2**64, LOGITS), ValueError, "seed must fit 64 bits"),
-        (lambda: jt.sample(torch.arange(3), LOGITS), ValueError, r"seed.*\(2,\).*\(3,\)"),
-        (lambda: jt.sample(torch.arange(2).int(), LOGITS), TypeError, "seed.*int32"),
-        (lambda: jt.sample(0, LOGITS, mask=torch.ones(2, 8, dtype=bool, device="meta")), ValueError, "mask is on meta"),
+        (lambda: jt.sample(0, LOGITS.long(), position=0), TypeError, "logits must be float32.*int64"),
+        (lambda: jt.sample(0, LOGITS.numpy(), position=0), TypeError, "logits must be a tensor"),
+        (lambda: jt.sample(0.5, LOGITS, position=0), TypeError, "seed.*0.5"),
+        (lambda: jt.sample(2**64, LOGITS, position=0), ValueError, "seed must fit 64 bits"),
+        (lambda: jt.sample(torch.arange(3), LOGITS, position=0), ValueError, r"seed.*\(2,\).*\(3,\)"),
+        (lambda: jt.sample(torch.arange(2).int(), LOGITS, position=0), TypeError, "seed.*int32"),
+        (
+            lambda: jt.sample(0, LOGITS, mask=torch.ones(2, 8, dtype=bool, device="meta"), position=0),
+            ValueError,
+            "mask is on meta",
+        ),
         (lambda: jt.sample(0, LOGITS, position=-1), ValueError, "position.*-1"),
-        (lambda: jt.sample(0, LOGITS, jt.SamplingParams(top_p=1.5)), ValueError, "top_p.*1.5"),
-        (lambda: jt.sample(0, LOGITS, jt.SamplingParams(top_k=torch.ones(2))), TypeError, "top_k.*float32"),
-        (lambda: jt.sample(0, LOGITS, jt.SamplingParams(torch.ones(2).bool())), TypeError, "temperature.*bool"),
-        (lambda: jt.sample(0, LOGITS, jt.SamplingParams(presence_penalty=1)), ValueError, "needs a history"),
-        (lambda: jt.sample(0, LOGITS, num_logprobs=[1]), TypeError, "num_logprobs"),
-        (lambda: jt.sample(0, LOGITS, implementation="pallas"), ValueError, "NVIDIA GPU"),
+        (lambda: jt.sample(0, LOGITS, jt.SamplingParams(top_p=1.5), position=0), ValueError, "top_p.*1.5"),
+        (lambda: jt.sample(0, LOGITS, jt.SamplingParams(top_k=torch.ones(2)), position=0), TypeError, "top_k.*float32"),
+        (
+            lambda: jt.sample(0, LOGITS, jt.SamplingParams(torch.ones(2).bool()), position=0),
+            TypeError,
+            "temperature.*bool",
+        ),
+        (
+            lambda: jt.sample(0, LOGITS, jt.SamplingParams(presence_penalty=1), position=0),
+            ValueError,
+            "needs a history",
+        ),
+        (lambda: jt.sample(0, LOGITS, num_logprobs=[1], position=0), TypeError, "num_logprobs"),
+        (lambda: jt.sample(0, LOGITS, implementation="pallas", position=0), ValueError, "NVIDIA GPU"),
         (lambda: jt.topk_gumbel_sample(LOGITS, LOGITS[:1]), ValueError, r"noise must have shape \(2, 8\)"),
         (lambda: jt.topk_gumbel_sample(LOGITS, LOGITS, 0), ValueError, "topk.*0"),
     ],
@@ -252,7 +275,7 @@ def test_the_optional_parameters(device):
 def test_an_optional_number_is_never_left_out_of_a_repeated_call(device):
     logits = torch.tensor([[0.0, 40.0]], device=device)
     for given, gap in (({}, 40), ({"soft_cap": 2.0}, 2), ({"compound_penalty": 1.0}, 40)):
-        values = jt.sample(0, logits, jt.SamplingParams(**given), num_logprobs=2).logprobs.values
+        values = jt.sample(0, logits, jt.SamplingParams(**given), num_logprobs=2, position=0).logprobs.values
         assert float(values[0, 1] - values[0, 2]) == pytest.approx(gap)
 
 
@@ -271,7 +294,7 @@ def test_a_long_list_of_logprobs_for_drafts(device, implementation, dtype):
     batch = mixed_batch(1, 5, 1500, slots=(3,), dtype=dtype)
     arguments = batch.logits, *with_drafts(batch, 1)[:2], batch.params
     ours = jt.rejection_sample(
-        *tensor((batch.seeds, *arguments), device), num_logprobs=1200, implementation=implementation
+        *tensor((batch.seeds, *arguments), device), num_logprobs=1200, implementation=implementation, position=0
     )
     assert_same(host(ours), jsampler.rejection_sample(batch.keys, *arguments, num_logprobs=1200, implementation="xla"))
 

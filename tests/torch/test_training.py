@@ -82,12 +82,12 @@ def test_a_slice_is_read_in_place(device, request, monkeypatch, view):
 
 def test_a_sampler_takes_a_slice_too(device):
     logits = torch.randn(3, 4, 100, device=device)[:, 1:]
-    assert torch.equal(jt.sample(0, logits).tokens, jt.sample(0, logits.contiguous()).tokens)
+    assert torch.equal(jt.sample(0, logits, position=0).tokens, jt.sample(0, logits.contiguous(), position=0).tokens)
 
 
 def test_kept_ids_are_those_of_jax(device):
     case = rollout()
-    kept = jt.sample(1, tensor(case.logits, device), tensor(case.params, device), max_kept=12).kept
+    kept = jt.sample(1, tensor(case.logits, device), tensor(case.params, device), max_kept=12, position=0).kept
     assert isinstance(kept, jt.KeptIds) and kept.ids.dtype == torch.int64
     assert_same(host(kept), case.kept)
 
@@ -165,4 +165,10 @@ def test_torch_func_differentiates_the_entropy():
 )
 def test_what_has_no_kernel_is_named(what, options):
     with pytest.raises(ValueError, match=f"no kernel for {what}"):
-        jt.token_logprobs(torch.zeros(2, 9), torch.tensor([1, 2]), implementation="interpret", **options)
+        jt.token_logprobs(
+            torch.zeros(2, 9),
+            torch.tensor([1, 2]),
+            implementation="interpret",
+            logprobs_mode="processed_logprobs",
+            **options,
+        )

@@ -14,8 +14,10 @@ pytestmark = pytest.mark.assembly
 
 LOGITS, PARAMS = (8, 513, 151_936), jsampler.SamplingParams(0.8)
 LOSSES = {
-    "plain": lambda x, ids, count: jsampler.token_logprobs(x, count, PARAMS),
-    "slice": lambda x, ids, count: jsampler.token_logprobs(x[:, :-1], count[:, 1:], PARAMS),
+    "plain": lambda x, ids, count: jsampler.token_logprobs(x, count, PARAMS, logprobs_mode="processed_logprobs"),
+    "slice": lambda x, ids, count: jsampler.token_logprobs(
+        x[:, :-1], count[:, 1:], PARAMS, logprobs_mode="processed_logprobs"
+    ),
     "kept ids": lambda x, ids, count: sum(jsampler.token_logprobs(x, count, kept=(ids, count), return_entropy=True)),
 }
 

@@ -110,29 +110,26 @@ def _tasks_to_append(thread: Thread, slot: Value) -> Value:
     return sl.where(sl.sync_count(is_earlier.get()) > 0, 0, sharing.get())
 
 
-def _append_to_slot(thread: Thread, vocab: int) -> None:
-    slot = _slot_of(thread, thread.task)
-    with sl.when((slot >= 0) & (slot < thread.arrays["rows"].item().astype(I32))):
-        task, left = Var(thread.task), Var(_tasks_to_append(thread, slot))
-        for _ in sl.repeat_while(lambda: left > 0):
-            with sl.when(_slot_of(thread, task.get()) == slot):
-                _append(thread, task.get(), slot, vocab)
-                left.set(left - 1)
-                sl.sync()  # The next task reads what this one wrote.
-            task.set(task + 1)
+def _append_to_slot(thread: Thread, slot: Value, vocab: int) -> None:
+    task, left = Var(thread.task), Var(_tasks_to_append(thread, slot))
+    for _ in sl.repeat_while(lambda: left > 0):
+        with sl.when(_slot_of(thread, task.get()) == slot):
+            _append(thread, task.get(), slot, vocab)
+            left.set(left - 1)
+            sl.sync()  # The next task reads what this one wrote.
+        task.set(task + 1)
 
 
 def append_kernel(vocab: int, window: int | None, tokens: np.dtype, slots: np.dtype | None) -> Kernel:
     """It takes contiguous arrays with any number of rows, each of `length` tokens.
 
-    With slots, `count` is the number of those rows, and `rows` is the history's.
+    `rows` is the number of the history's rows, and `count` that of the slots.
     """
 
     def array(dtype: np.dtype, *rest: int, in_place: bool = True) -> ArraySpec:
         return ArraySpec((2, *rest), dtype, dtype.itemsize, in_place=in_place)  # Any first axis but 1 serves for all.
 
-    inputs = {"length": _NUMBER} if slots is None else {"length": _NUMBER, "rows": _NUMBER, "count": _NUMBER}
-    inputs |= {"tokens": array(tokens, in_place=False), "counts": array(I32, vocab)}
+    inputs = {"length": _NUMBER, "rows": _NUMBER, "tokens": array(tokens, in_place=False), "counts": array(I32, vocab)}
     memory = {"entering": Allocation(MAX_TOKENS, I32)}
     if window is None:
         inputs["seen"] = array(I32, ceil_div(vocab, GROUP))
@@ -140,12 +137,14 @@ def append_kernel(vocab: int, window: int | None, tokens: np.dtype, slots: np.dt
         inputs |= {"recent": array(I32, window), "num_output": array(I32)}
         memory["leaving"] = Allocation(MAX_TOKENS, I32)
     if slots is not None:
-        inputs["slots"] = array(slots, in_place=False)
+        inputs |= {"slots": array(slots, in_place=False), "count": _NUMBER}
 
     def body(thread: Thread) -> None:
-        if slots is None:
-            _append(thread, thread.task, thread.task, vocab)
-        else:
-            _append_to_slot(thread, vocab)
+        row = thread.task if slots is None else _slot_of(thread, thread.task)
+        with sl.when((row >= 0) & (row < thread.arrays["rows"].item().astype(I32))):
+            if slots is None:
+                _append(thread, thread.task, row, vocab)
+            else:
+                _append_to_slot(thread, row, vocab)
 
     return Kernel("append", body, inputs, {}, memory, tasks=1, cluster=1, threads=_THREADS)

@@ -21,7 +21,7 @@ from pallas_kernels.spec.operands import Operands
 def _length(name, spec, arguments, rows):
     """Of an array's first axis, as the caller has it."""
     if "length" in arguments:  # The kernel that appends.
-        return arguments.get("rows", rows) if spec.in_place else rows * (arguments["length"] if name == "tokens" else 1)
+        return arguments["rows"] if spec.in_place else rows * (arguments["length"] if name == "tokens" else 1)
     if name in ("weight", "weights", "rows", "columns", "table", "sources", "amounts") or (
         name == "bias" and len(spec.shape) == 1
     ):

@@ -44,7 +44,8 @@ def describe_device(device: Any) -> Device:
     version = re.fullmatch(r"(\d+)\.(\d+)", getattr(device, "compute_capability", ""))
     if not version:
         return Device.other(device.device_kind, is_gpu=True)
-    card = Card((int(version[1]), int(version[2])), device.core_count, device.shared_memory_per_block_optin)
+    capability = int(version[1]), int(version[2])
+    card = Card.of_device(device.local_hardware_id, capability, device.core_count, device.shared_memory_per_block_optin)
     return Device.nvidia(
         device.device_kind, card, functools.partial(assembler_obstacle, device, card.largest_cluster > 1)
     )

@@ -7,6 +7,8 @@ import os
 
 import jax
 
+from pallas_kernels.simt import clusters
+
 OLDEST_CAPABILITY = (8, 0)
 REGISTERS = 65536  # Of a multiprocessor, on every card since Ampere.
 _KIB = 1024
@@ -20,17 +22,24 @@ class Card:
       capability: the CUDA compute capability, as (major, minor).
       multiprocessors: how many it has.
       shared_bytes: the most shared memory that one block may ask for.
+      cluster_limit: the most blocks that the driver allows in a cluster.
     """
 
     capability: tuple[int, int]
     multiprocessors: int
     shared_bytes: int
+    cluster_limit: int = 1
+
+    @staticmethod
+    def of_device(device: int, capability: tuple[int, int], multiprocessors: int, shared_bytes: int) -> Card:
+        """The CUDA device of that number."""
+        limit = clusters.largest(device, shared_bytes) if capability >= (9, 0) else 1
+        return Card(capability, multiprocessors, shared_bytes, limit)
 
     @property
     def largest_cluster(self) -> int:
-        """How many blocks can reach each other's shared memory. Only the data-centre cards pass the portable 8."""
-        major = self.capability[0]
-        return 1 if major < 9 else 16 if major in (9, 10) else 8
+        """How many blocks can reach each other's shared memory. The plans are for 16, for 8, or for no clusters."""
+        return next(size for size in (16, 8, 1) if size <= max(self.cluster_limit, 1))
 
     @property
     def bulk_prefetch(self) -> bool:
@@ -51,9 +60,9 @@ CARDS = {
     "small": Card((8, 0), 72, 99 * _KIB),
     "a100": Card((8, 0), 108, 163 * _KIB),
     "rtx4090": Card((8, 9), 128, 99 * _KIB),
-    "h100": Card((9, 0), 132, 227 * _KIB),
-    "b200": Card((10, 0), 148, 227 * _KIB),
-    "rtx5090": Card((12, 0), 170, 99 * _KIB),
+    "h100": Card((9, 0), 132, 227 * _KIB, 16),
+    "b200": Card((10, 0), 148, 227 * _KIB, 16),
+    "rtx5090": Card((12, 0), 170, 99 * _KIB, 8),
 }
 
 
@@ -73,6 +82,7 @@ def card_to_plan_for(real: Card) -> Card:
     named = named_card.value
     if named is None:
         return real
-    if named.capability > real.capability or named.shared_bytes > real.shared_bytes:
+    has_clusters = named.largest_cluster <= real.largest_cluster
+    if named.capability > real.capability or named.shared_bytes > real.shared_bytes or not has_clusters:
         raise ValueError(f"this GPU, a {real}, cannot run the kernels of the named {named}")
     return named

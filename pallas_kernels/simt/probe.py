@@ -22,7 +22,7 @@ def _assemble(device: Any, clustered: bool) -> None:
     from pallas_kernels.simt import mosaic
 
     kernel = Kernel("probe", _body, {}, {"out": ArraySpec((1,), sl.I32)}, {}, 1, 2 if clustered else 1, 128)
-    on_device = jax.sharding.SingleDeviceSharding(device)
+    on_device = jax.sharding.make_single_device_sharding(device)
     jax.jit(lambda: mosaic.launch(kernel, []), out_shardings=on_device).lower().compile()
 
 

@@ -45,7 +45,7 @@ def absent_gpu(card):
 
 def compile_with_mosaic(kernel, card):
     device = absent_gpu(card)
-    sharding = jax.sharding.SingleDeviceSharding(device)
+    sharding = jax.sharding.make_single_device_sharding(device)
     shapes = [jax.ShapeDtypeStruct(spec.shape, spec.dtype, sharding=sharding) for spec in kernel.inputs.values()]
     with jax.default_device(device), jax.enable_x64(True):
         jax.jit(lambda *arrays: mosaic.launch(kernel, arrays)).lower(*shapes).compile()

@@ -4,19 +4,21 @@ import dataclasses
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jsampler
 from jsampler import implementation
-from jsampler._backends.devices import Device
+from jsampler._backends.devices import Device, device_of
 from jsampler._core.call import Spec
 from jsampler._core.checking import check
 from pallas_kernels.block.card import CARDS, Card, card_to_plan_for, named_card
 from pallas_kernels.block.layout import max_vocab
+from pallas_kernels.simt import clusters
 from pallas_kernels.spec.operands import Operands
 from tests.cases import assert_same, mixed_batch, thorough, with_drafts
-from tests.kernels.every_kernel import planned
+from tests.kernels.every_kernel import CALLS, planned
 
 pytestmark = pytest.mark.kernels
 
@@ -75,6 +77,21 @@ def test_a_row_past_the_limit_of_a_card_runs_in_xla_with_the_reason():
 def test_a_card_older_than_ampere_is_named():
     device = Device.nvidia("a T4", Card((7, 5), 40, 64 * 1024), lambda: None)
     assert device.card is None and device.obstacle.endswith("8.0 or newer, and a T4 has 7.5")
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("allowed", "planned_for"), [(18, 16), (14, 8), (7, 1)])
+def test_no_cluster_is_larger_than_the_driver_allows(allowed, planned_for, monkeypatch):
+    monkeypatch.setattr(clusters, "largest", lambda *_: allowed)
+    card = Card.of_device(0, (9, 0), 60, CARDS["h100"].shared_bytes)
+    assert max(kernel.cluster for name in CALLS for kernel in planned(name, card)) == planned_for
+
+
+def test_the_driver_allows_this_gpu_its_clusters(gpu):
+    described = device_of(jnp.zeros(4))
+    if described.name.startswith(("NVIDIA H100 80GB", "NVIDIA H200")) and "MIG" not in described.name:
+        assert described.card.cluster_limit >= 16
+    assert (described.card.cluster_limit > 1) == (described.card.capability >= (9, 0))
 
 
 def test_a_card_cannot_stand_in_for_a_newer_one():

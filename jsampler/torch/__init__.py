@@ -41,11 +41,13 @@ from jsampler.torch.output_layer import (
 from jsampler.torch.params import SamplingParams
 from jsampler.torch.redraw import redraw_logits, sample_with_redraw
 from jsampler.torch.repeats import dry_bias, no_repeat_ngram_mask
+from jsampler.torch.warming import Precompiled, precompile
 
 __all__ = [
     "History",
     "KeptIds",
     "OutputLayer",
+    "Precompiled",
     "Route",
     "SamplingParams",
     "Status",
@@ -61,6 +63,7 @@ __all__ = [
     "min_length_mask",
     "no_repeat_ngram_mask",
     "pack_mask",
+    "precompile",
     "prepare_output_layer",
     "process_logits",
     "random_sample",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import math
@@ -33,8 +34,8 @@ from pallas_kernels.spec.record import Entry
 _COPY = "copy of "
 
 _compiled: dict[Any, list[tuple[Kernel, driver.Launch]]] = {}
-_compiling = threading.Lock()
 _thread = threading.local()
+loaded: list[str] = []  # The names of the kernels that this process has loaded.
 
 
 @functools.cache
@@ -43,7 +44,8 @@ def describe_device(device: torch.device) -> Device:
     gpu: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return Device.other(gpu.name, is_gpu=True)
-    card = Card((gpu.major, gpu.minor), gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
+    capability = gpu.major, gpu.minor
+    card = Card.of_device(device.index, capability, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
     return Device.nvidia(gpu.name, card, lambda: driver.require(card.capability))
 
 
@@ -68,16 +70,18 @@ def _bind_context(device: torch.device) -> None:
     _thread.bound = True
 
 
-def load(kernel: Kernel, card: Card, device: torch.device) -> driver.Launch:
+def load(kernel: Kernel, card: Card, device: torch.device, recipe: str | None = None) -> driver.Launch:
     with torch.cuda.device(device):
         if torch.cuda.is_current_stream_capturing():
             raise RuntimeError("a kernel cannot be compiled during CUDA graph capture: make this call once first")
         stands_in = card.capability != torch.cuda.get_device_capability()
-        return driver.load(kernel, nvrtc.architecture(card.capability, virtual=stands_in), device.index)
+        image = nvrtc.image(kernel, nvrtc.architecture(card.capability, virtual=stands_in), recipe)
+        loaded.append(kernel.name)
+        return driver.load(kernel, image, device.index)
 
 
 def launch_on(device: torch.device, launch: driver.Launch, tasks: int, arguments: Sequence[int]) -> None:
-    """One launch on the current stream of `device`. `_Launches` does the same for several."""
+    """One launch on the current stream of `device`. `Launches` does the same for several."""
     if _C._cuda_getDevice() != device.index:
         with torch.cuda.device(device):
             return launch_on(device, launch, tasks, arguments)
@@ -90,11 +94,11 @@ def _launches(
     call: Call, operands: Operands[ArraySpec], card: Card, device: torch.device
 ) -> list[tuple[Kernel, driver.Launch]]:
     key = (call.function, call.options, operands, card, device)
-    with _compiling:
-        if key not in _compiled:
-            kernels = plan(call.function, operands, call.options, card)
-            _compiled[key] = [(kernel, load(kernel, card, device)) for kernel in kernels]
-        return _compiled[key]
+    if key not in _compiled:
+        recipe = repr((call.function, call.options, operands.named, card))
+        kernels = enumerate(plan(call.function, operands, call.options, card))
+        _compiled[key] = [(kernel, load(kernel, card, device, f"{recipe} {i}")) for i, kernel in kernels]
+    return _compiled[key]
 
 
 def _reader(keys: Sequence[Any]) -> Callable[[Any], Sequence[Any]]:
@@ -145,7 +149,7 @@ def _allocations(call: Call, kernels: Sequence[Kernel]) -> dict[str, tuple[Any, 
     }
 
 
-class _Launches:
+class Launches:
     """A call with known shapes and strides. Numbers and strides travel in the launch's arguments."""
 
     def __init__(self, call: Call, like: Operands[Any], card: Card) -> None:
@@ -182,6 +186,14 @@ class _Launches:
         # What `torch.compile` allocates with. It takes the current device, and half the time of `torch.empty`.
         self.allocate, self.index = getattr(guards, f"_empty_strided_{self.device.type}"), self.device.index
 
+    def for_rows(self, rows: int) -> Launches:
+        """The same kernels, for a batch of one axis and another length. Those of a lone row serve no other."""
+        (planned,), other = self.batch, copy.copy(self)
+        other.batch = (rows,)
+        other.outputs = [(name, ((rows, *shape[1:]), *layout)) for name, (shape, *layout) in self.outputs]
+        other.launches = [(launch, tasks // planned * rows, pick) for launch, tasks, pick in self.launches]
+        return other
+
     def __call__(self, inputs: Operands[Any]) -> Results[Tensor]:
         if _C._cuda_getDevice() != self.index:
             with torch.cuda.device(self.device):
@@ -216,5 +228,5 @@ def _with_sorted_logprobs(out: Results[Tensor]) -> Results[Tensor]:
 
 class Nvrtc(Kernels):
     def build(self, call: Call, like: Operands[Any]) -> Runner[Any]:
-        launches = _Launches(call, like, self.card)
+        launches = Launches(call, like, self.card)
         return (lambda inputs: _with_sorted_logprobs(launches(inputs))) if call.options.lists_by_sorting else launches

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jsampler._backends.devices import describe_device
+from jsampler._backends.devices import Device, describe_device
 from jsampler._backends.interface import Backend, Runner
 from jsampler._core.call import Call
 from jsampler.implementation import resolve, warn_once
@@ -34,9 +34,18 @@ def _direct(implementation: str | None, call: Call, device: torch.device) -> Bac
         warn_once(f"jsampler.torch is going through DLPack, which is slower than a direct launch: {missing}")
         return str(missing)
     if described.card is None:
+        if implementation == "pallas":
+            raise ValueError(f"implementation='pallas' cannot run: {described.obstacle}")
         return str(described.obstacle)
     backend = resolve(implementation, call, described, compiler=direct.Nvrtc)
     return backend if isinstance(backend, direct.Nvrtc) else "the kernels cannot serve this call"
+
+
+def _through_jax(device: torch.device, reason: str) -> Device:
+    try:
+        return describe_device(dlpack.jax_device(device))
+    except RuntimeError as error:
+        raise RuntimeError(f"{reason}, so {error}") from error
 
 
 def prepare(
@@ -53,6 +62,6 @@ def prepare(
     route, reason = "direct", "the kernels can be launched directly"
     if isinstance(backend, str):
         route, reason = "dlpack", backend
-        backend = Dlpack(resolve(implementation, call, describe_device(dlpack.jax_device(device))), reason)
+        backend = Dlpack(resolve(implementation, call, _through_jax(device, reason)), reason)
     runner = backend.build(call, inputs) if call.rows else lambda _: allocate(call, device)
     return runner, route, backend.name, reason

@@ -22,7 +22,11 @@ def directory() -> pathlib.Path:
 
 def cached(key: str, build: Callable[[], bytes]) -> bytes:
     """What `build()` gave for `key`. A file starts with the digest of the rest, and a damaged one is built again."""
-    path = directory() / hashlib.sha256(key.encode()).hexdigest()
+    try:
+        path = directory() / hashlib.sha256(key.encode()).hexdigest()
+    except RuntimeError:  # A container may run as a user that has no entry in /etc/passwd.
+        _warn_once("the user's cache folder", "there is no home folder")
+        return build()
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         digest, content = stored[:_DIGEST_SIZE], stored[_DIGEST_SIZE:]
@@ -47,7 +51,7 @@ def _write(path: pathlib.Path, content: bytes) -> None:
 
 
 @functools.cache
-def _warn_once(folder: pathlib.Path, cause: str) -> None:
+def _warn_once(folder: pathlib.Path | str, cause: str) -> None:
     warnings.warn(
         f"jsampler cannot keep compiled kernels in {folder} ({cause}), so each process will compile them again. "
         "Set JSAMPLER_CACHE_DIR to a folder that it can write to.",

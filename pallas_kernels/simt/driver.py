@@ -10,12 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from pallas_kernels.simt import cuda_source, nvrtc
+from pallas_kernels.simt import clusters, cuda_source, nvrtc
 from pallas_kernels.simt.kernel import Kernel
 
 Launch = Callable[[int, int, Any], None]  # Takes a stream, the number of tasks, and a number for each operand.
 
-_PORTABLE_CLUSTER = 8
 _MOST_ARGUMENTS = 511  # With the pointer before them, 4 KiB.
 
 
@@ -38,10 +37,7 @@ def _library() -> Any:
 
 def call(function: str, *arguments: Any) -> Any:
     """The first result of a function of the driver, if it has any."""
-    status, *results = getattr(_library(), function)(*arguments)
-    if status:
-        raise RuntimeError(f"{function} failed with {status.name}")
-    return next(iter(results), None)
+    return clusters.checked_call(_library(), function, *arguments)
 
 
 def require(capability: tuple[int, int]) -> None:
@@ -77,7 +73,7 @@ def _function(kernel: Kernel, image: bytes) -> Any:
     function = call("cuModuleGetFunction", call("cuModuleLoadData", image), cuda_source.entry_point(kernel).encode())
     names = _library().CUfunction_attribute
     call("cuFuncSetAttribute", function, names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.size())
-    if kernel.cluster > _PORTABLE_CLUSTER:
+    if kernel.cluster > clusters.PORTABLE:
         call("cuFuncSetAttribute", function, names.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
     return function
 
@@ -88,10 +84,10 @@ def argument_layout(kernel: Kernel) -> struct.Struct:
     return struct.Struct("<" + "".join("f4x" if spec.by_value and spec.dtype.kind == "f" else "q" for spec in specs))
 
 
-def load(kernel: Kernel, target: str, device: int) -> Launch:
-    """Compiles `kernel` for the architecture `target`. The device's context must be current at each launch."""
+def load(kernel: Kernel, image: bytes, device: int) -> Launch:
+    """Loads the compiled `image` of `kernel`. The device's context must be current at each launch."""
     bind(device)
-    function, pack_into = _function(kernel, nvrtc.image(kernel, target)), argument_layout(kernel).pack_into
+    function, pack_into = _function(kernel, image), argument_layout(kernel).pack_into
     launch_kernel, cluster, threads, size = _library().cuLaunchKernel, kernel.cluster, kernel.threads, kernel.size()
     as_stream = functools.lru_cache(64)(_library().CUstream)  # Converting an integer at each launch takes longer.
 

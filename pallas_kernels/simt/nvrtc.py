@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
+import collections
 import functools
+import hashlib
+import pathlib
+import threading
 from typing import Any, NamedTuple
 
 from pallas_kernels.simt import cuda_source, disk_cache
 from pallas_kernels.simt.kernel import Kernel
 
 OLDEST = (12, 8)  # The first CUDA with the fences that a cluster's exchanges use.
-_INSTALL = "a PyTorch built for CUDA 12.8 or newer, which brings the packages cuda-bindings and nvidia-cuda-nvrtc"
+_NEW_TORCH = "a PyTorch built for CUDA 12.8 or newer"
+_BINDINGS = "cuda-bindings, of the same major version as torch.version.cuda; PyTorch brings it only on Linux"
+
+# Threads that need one source wait for the first of them, and then find its image on the disk.
+_building: collections.defaultdict[int, threading.Lock] = collections.defaultdict(threading.Lock)
+compiled_here: list[str] = []  # The names of the kernels that this process has compiled, and not read from the disk.
 
 
 class Unavailable(RuntimeError):
@@ -25,12 +34,15 @@ class Compiled(NamedTuple):
 def _library() -> Any:
     try:
         from cuda.bindings import nvrtc
-
+    except ImportError as error:
+        raise Unavailable(f"NVRTC cannot be reached: install {_BINDINGS}") from error
+    try:
         found = tuple(nvrtc.nvrtcVersion()[1:])
-    except (ImportError, RuntimeError) as error:
-        raise Unavailable(f"NVRTC cannot be loaded ({str(error).splitlines()[0]}): install {_INSTALL}") from error
+    except RuntimeError as error:
+        cause = str(error).splitlines()[0]
+        raise Unavailable(f"NVRTC cannot be loaded ({cause}): install {_NEW_TORCH}, or nvidia-cuda-nvrtc") from error
     if found < OLDEST:
-        raise Unavailable(f"NVRTC {found[0]}.{found[1]} is too old: install {_INSTALL}")
+        raise Unavailable(f"NVRTC {found[0]}.{found[1]} is too old: install {_NEW_TORCH}")
     return nvrtc
 
 
@@ -80,8 +92,26 @@ def compile_source(source: str, target: str) -> Compiled:
         _call("nvrtcDestroyProgram", program)
 
 
-def image(kernel: Kernel, target: str) -> bytes:
-    """The compiled kernel, from the disk if any process has built it before."""
+@functools.cache
+def _package_digest() -> str:
+    files = sorted(pathlib.Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+def image(kernel: Kernel, target: str, recipe: str | None = None) -> bytes:
+    """The compiled kernel, from the disk if any process has built it before.
+
+    Writing a kernel's source takes a tenth of a second. A `recipe` says everything that the kernel was planned from,
+    and finds its image without that.
+    """
+    compiler = version(), _options(target)
+    if recipe is not None:
+        return disk_cache.cached(repr((*compiler, _package_digest(), recipe)), lambda: image(kernel, target))
+
+    def build() -> bytes:
+        compiled_here.append(kernel.name)
+        return compile_source(source, target).image
+
     source = cuda_source.source(kernel)
-    key = repr((version(), _options(target), source))
-    return disk_cache.cached(key, lambda: compile_source(source, target).image)
+    with _building[hash(source)]:
+        return disk_cache.cached(repr((*compiler, source)), build)

@@ -31,7 +31,8 @@ def launcher(capability):
     def launch(kernel, arrays):
         is_planned = named_card.value and kernel.name != "probe"  # The probe asks about the real card.
         planned = named_card.value.capability if is_planned else capability
-        loaded = driver.load(kernel, nvrtc.architecture(planned, virtual=planned != capability), DEVICE)
+        image = nvrtc.image(kernel, nvrtc.architecture(planned, virtual=planned != capability))
+        loaded = driver.load(kernel, image, DEVICE)
         return in_jax.on_host(lambda kernel, host: _run(loaded, kernel, host))(kernel, arrays)
 
     return launch

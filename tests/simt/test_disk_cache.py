@@ -2,10 +2,11 @@
 
 import concurrent.futures
 import multiprocessing
+import types
 
 import pytest
 
-from pallas_kernels.simt import disk_cache
+from pallas_kernels.simt import cuda_source, disk_cache, nvrtc
 
 IMAGE = bytes(range(256)) * 4096
 
@@ -38,6 +39,29 @@ def test_a_folder_that_cannot_be_written_warns_once(folder):
     with pytest.warns(UserWarning, match="Set JSAMPLER_CACHE_DIR") as caught:
         assert [disk_cache.cached(key, key.encode) for key in "ab"] == [b"a", b"b"]
     assert len(caught) == 1
+
+
+def test_a_user_with_no_home_folder_gets_a_warning_and_the_kernel(monkeypatch):
+    for name in ("JSAMPLER_CACHE_DIR", "HOME", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    with pytest.warns(UserWarning, match="no home folder.*Set JSAMPLER_CACHE_DIR"):
+        assert disk_cache.cached("a", lambda: b"a") == b"a"
+
+
+def test_a_recipe_finds_a_kernel_without_writing_its_source(monkeypatch):
+    monkeypatch.setattr(nvrtc, "version", lambda: (13, 0))
+    monkeypatch.setattr(nvrtc, "compile_source", lambda source, _: nvrtc.Compiled(source.encode(), ""))
+    monkeypatch.setattr(nvrtc, "compiled_here", [])
+    monkeypatch.setattr(cuda_source, "source", lambda kernel: kernel.name)
+    first, second = (types.SimpleNamespace(name=name) for name in "ab")
+    asked = [(first, "1"), (first, "2"), (second, "3")]
+    assert [nvrtc.image(kernel, "sm_90a", recipe) for kernel, recipe in asked] == [b"a", b"a", b"b"]
+    assert nvrtc.compiled_here == ["a", "b"]
+    monkeypatch.setattr(cuda_source, "source", lambda _: "edited")
+    assert nvrtc.image(first, "sm_90a", "1") == b"a"
+    monkeypatch.setattr(nvrtc, "_package_digest", lambda: "another version")
+    assert nvrtc.image(first, "sm_90a", "1") == b"edited"
 
 
 def fill(barrier):

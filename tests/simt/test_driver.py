@@ -4,7 +4,7 @@ import ctypes
 import types
 
 from pallas_kernels.block.card import CARDS
-from pallas_kernels.simt import driver, nvrtc
+from pallas_kernels.simt import driver
 from tests.kernels.every_kernel import planned
 
 
@@ -22,6 +22,5 @@ def test_a_launch_points_the_driver_at_its_arguments(monkeypatch):
     monkeypatch.setattr(driver, "_library", lambda: types.SimpleNamespace(cuLaunchKernel=launch_kernel, CUstream=str))
     monkeypatch.setattr(driver, "bind", lambda _: None)
     monkeypatch.setattr(driver, "_function", lambda *_: "function")
-    monkeypatch.setattr(nvrtc, "image", lambda *_: b"")
-    driver.load(kernel, "sm_90a", 0)(7, 3, arguments)
+    driver.load(kernel, b"", 0)(7, 3, arguments)
     assert launched == [("function", 3 * kernel.cluster, 1, 1, kernel.threads, 1, 1, kernel.size(), "7", arguments)]

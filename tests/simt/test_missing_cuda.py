@@ -6,7 +6,7 @@ import types
 import jax
 import pytest
 
-from pallas_kernels.simt import driver, nvrtc, probe
+from pallas_kernels.simt import clusters, driver, nvrtc, probe
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def install(monkeypatch):
 @pytest.mark.parametrize(
     ("found", "message"),
     [
-        ({}, "NVRTC cannot be loaded .* cuda-bindings and nvidia-cuda-nvrtc"),
+        ({}, "install cuda-bindings, of the same major version as torch.version.cuda"),
         ({"compiler": (12, 4)}, "NVRTC 12.4 is too old: install a PyTorch built for CUDA 12.8 or newer"),
         ({"compiler": (12, 8), "cards": (80,)}, "does not know compute capability 9.0: install a newer PyTorch"),
         ({"compiler": (13, 0), "for_cuda": None}, "cannot be loaded: install an NVIDIA driver for CUDA 13.0 or newer"),
@@ -45,6 +45,11 @@ def test_a_direct_launch_names_what_it_lacks(install, found, message):
     install(**found)
     with pytest.raises(nvrtc.Unavailable, match=message):
         driver.require((9, 0))
+
+
+def test_without_the_bindings_clusters_stay_portable(install):
+    install()
+    assert clusters.largest(0, 1024) == 8
 
 
 def test_an_old_assembler_is_named(monkeypatch):

@@ -32,7 +32,7 @@ def _length(name, spec, arguments, rows):
     return spec.shape[0] if picked_by == "slots" else arguments[f"num_{picked_by}"]
 
 
-def _launcher(kernel, _card, _device):
+def _launcher(kernel, _card, _device, _recipe=None):
     specs = {**kernel.inputs, **kernel.outputs}
     planned = 1 if kernel.name == "append" else next(iter(kernel.outputs.values())).shape[0]
 

@@ -5,7 +5,7 @@ import argparse
 import torch
 import transformers
 
-import jsampler.torch
+import jsampler.engines.transformers
 
 
 def main() -> None:
@@ -21,9 +21,10 @@ def main() -> None:
     model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(device)
     chat = [{"role": "user", "content": args.prompt}]
     inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").to(device)
-    params = jsampler.torch.SamplingParams(temperature=0.7, top_k=50, top_p=0.9)
-    processor = jsampler.torch.LogitsProcessor(args.seed, params)
-    output = model.generate(**inputs, max_new_tokens=args.max_tokens, logits_processor=[processor])
+    jsampler.engines.transformers.enable(model)
+    output = model.generate(
+        **inputs, max_new_tokens=args.max_tokens, do_sample=True, temperature=0.7, top_k=50, top_p=0.9, seed=args.seed
+    )
     print(tokenizer.decode(output[0, inputs.input_ids.shape[1] :], skip_special_tokens=True))
 
 

@@ -1,7 +1,9 @@
 """Qwen3-TTS's own classes, small and randomly initialised, with the plug-in and without."""
 
+import concurrent.futures
 import importlib.util
 import sys
+import threading
 import warnings
 from unittest import mock
 
@@ -116,6 +118,23 @@ def test_the_packages_wrapper_passes_the_seed_on(monkeypatch):
     assert spoken[0] == spoken[1] != spoken[2]
 
 
+def test_concurrent_calls_keep_their_seeds_and_their_padding(model):
+    calls = [(TEXTS[:2], [1, 2]), (TEXTS[1:], [3, 4])]
+
+    def run(call):
+        return speak(model, call[0], seed=call[1], non_streaming_mode=True)
+
+    expected = list(map(run, calls))
+    barrier = threading.Barrier(2, timeout=60)
+
+    def in_step(*_):
+        barrier.wait()
+
+    model.talker.codec_head.register_forward_hook(in_step)
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(run, calls)) == expected
+
+
 def test_a_flagged_request_warns_and_harms_no_other(model):
     clean = speak(model, seed=4)
 
@@ -132,6 +151,9 @@ def test_what_it_cannot_do_is_refused_by_name(model):
         speak(model, seed=[1, 2])
     model.talker.code_predictor.generation_config.typical_p = 0.5
     with pytest.raises(ValueError, match="typical_p"):
+        speak(model)
+    model.talker.generation_config.watermarking_config = transformers.WatermarkingConfig()
+    with pytest.raises(ValueError, match="watermarking_config"):
         speak(model)
     with pytest.raises(RuntimeError, match=r"tested with qwen-tts 0\.1\.1.*no attribute 'generate'"):
         enable(torch.nn.Linear(1, 1))

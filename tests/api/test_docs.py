@@ -33,8 +33,13 @@ def test_page(page):
     exec(compile(code, str(page), "exec"), {})
 
 
-@pytest.mark.parametrize("module", ["logprobs", "noise", "rejection", "sampling"])
+MORE_MODULES = "drafting", "history", "trees", "torch.functions", "torch.history", "torch.logprobs"
+
+
+@pytest.mark.parametrize("module", ["logprobs", "noise", "rejection", "sampling", *thorough(*MORE_MODULES)])
 def test_docstrings(module):
+    if module.startswith("torch"):
+        pytest.importorskip("torch")
     failed, attempted = doctest.testmod(importlib.import_module(f"jsampler.{module}"))
     assert attempted and not failed
 

@@ -56,13 +56,20 @@ def draft(
 ) -> DraftResult[jax.Array]:
     """Draws a draft token, and returns with it the distribution that it was really drawn from.
 
+    >>> drafted = draft(jax.random.key(0), jnp.array([[0.0, -jnp.inf]]), step=0)
+    >>> drafted.tokens.tolist(), drafted.probs.tolist()
+    ([0], [[1.0, 0.0]])
+
     The arguments are those of `sample`, and:
 
     Args:
       position: that of the round's first new token; the same for all the round's drafts.
-      step: which draft of the round this is, from 0. Append the earlier ones to `history` yourself.
+      step: which draft of the round this is, from 0. It is required. Append the earlier ones to `history` yourself.
       method: the one that `rejection_sample` will be given, since "coupled" drafts use other noise.
       return_probs: False skips writing `.probs`, which "coupled" does not need.
+
+    Returns:
+      What `sample` returns, and `.probs` `[..., V]` for `rejection_sample`.
     """
     step = required.draft_step(step)
     logprobs_mode = required.sampler_mode(logprobs_mode, num_logprobs, return_kept, max_kept)

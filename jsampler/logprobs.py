@@ -72,19 +72,26 @@ def token_logprobs(
 ) -> Scores:
     """The logprobs of `tokens` (`[...]`, or `[..., n]` chosen ids) under the distribution that `sample` draws from.
 
-    `kept` is `sample`'s kept set, as bits or as `KeptIds`. It takes the place of min-p, top-k and top-p, so an
-    unchanged policy has an importance ratio of 1, and a changed one cannot drop the token that was drawn. A token
-    outside the kept set or the vocabulary has -inf and no gradient. A row whose ids overflowed has NaN and no
+    A token outside the kept set or the vocabulary has -inf and no gradient. A row whose ids overflowed has NaN and no
     gradient. A row with a NaN logit or a bad parameter has NaN for its values and its gradient. This runs in XLA.
-
-    With the rollout's `logprobs_mode` and its other arguments, the result is what the rollout reported. A mode takes
-    the steps that it takes in `sample`, so only the "processed" ones truncate or use `kept`. With `return_entropy`,
-    the result is `(logprobs, entropy)`, where each row's entropy is that of the same distribution.
 
     >>> import jax.numpy as jnp
     >>> params = SamplingParams(top_k=2)
     >>> jnp.exp(token_logprobs(jnp.zeros(4), jnp.array([0, 3]), params, logprobs_mode="processed_logprobs")).tolist()
     [0.5, 0.0]
+
+    The arguments are those of `sample`, and:
+
+    Args:
+      kept: `sample`'s kept set, as bits or as `KeptIds`. It takes the place of min-p, top-k and top-p, so an unchanged
+        policy has an importance ratio of 1, and a changed one cannot drop the token that was drawn.
+      logprobs_mode: that of the rollout, for the result to be what the rollout reported. Only the "processed" modes
+        truncate or use `kept`. It is required with `params` and no `kept`; otherwise None stands for
+        "processed_logprobs".
+      return_entropy: whether to return each row's entropy too, which is that of the same distribution.
+
+    Returns:
+      Logprobs in the shape of `tokens` or, with `return_entropy`, `(logprobs, entropy)`.
     """
     if implementation in ("pallas", "interpret"):
         raise ValueError(f"implementation={implementation!r} cannot run: token_logprobs has no kernel in JAX")

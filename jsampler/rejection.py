@@ -98,23 +98,32 @@ def rejection_sample(
 ) -> RejectionResult[jax.Array]:
     """Emits each request's accepted drafts and one more token, so that the output follows the target exactly.
 
+    >>> target_logits = 99 * jnp.eye(4)[None, :3]
+    >>> rejection_sample(jax.random.key(0), target_logits, [[0, 3]]).tokens.tolist()
+    [[0, 1, -1]]
+
     The arguments are those of `sample`, and:
 
     Args:
       target_logits: `[B, S + 1, V]`. Row j is the target's prediction after j drafts.
       draft_tokens: `[B, S]`.
       draft_probs: `[B, S, V]` from `draft`, or None if the drafter is deterministic. "coupled" does not read it.
-      num_drafts: how many of each request's S drafts are real. None means all.
+      num_drafts: how many of each request's S drafts are real. None means all. It must not depend on the drafts'
+        values. A draft that `mask` forbids can stay, or be replaced by -1.
       method: "token" (Leviathan et al., arXiv 2211.17192), "block" (Sun et al., arXiv 2403.10444) or "coupled"
         (Daliri et al., arXiv 2408.07978).
       position: that of the round's first new token.
       history: as it stood before the round. Row j sees the drafts before it as well.
       mask: `[B, S + 1, ...]`.
       stop_ids: `[n]` or `[B, n]`, padded with -1. The output ends with its first stop token.
-      draft_logits: in place of `draft_probs`. Q is their softmax at `draft_temperature`, with no filter.
-      draft_temperature: a scalar, or one per request. At 0, Q is all on the draft.
+      draft_logits: in place of `draft_probs`. Q is their softmax at `draft_temperature`, with no filter, so drafts
+        that were filtered, masked or penalised need `draft_probs`.
+      draft_temperature: a scalar, or one per request, which `draft_logits` requires. At 0, Q is all on the draft.
       target_rows: `[B, S + 1]`, the rows of a flat `target_logits` `[R, V]` that each request reads, in place.
       draft_rows: `[B, S]`, likewise for a flat `draft_probs` or `draft_logits`.
+
+    Returns:
+      `.tokens` `[B, S + 1]` padded with -1, `.num_tokens` and `.status`, with `.logprobs` and `.kept` if asked for.
     """
     logprobs_mode = required.sampler_mode(logprobs_mode, num_logprobs, return_kept, max_kept)
     logits = host.operand(Operands.logits, target_logits, "target_logits")

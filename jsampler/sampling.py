@@ -82,6 +82,9 @@ def sample(
       implementation: "xla", "pallas", "interpret" (the kernels on the CPU), or None for the fastest that can run.
       batch_axis_name: the mesh axis that splits the first axis of `logits`.
       vocab_axis_name: the mesh axis that splits the vocabulary.
+
+    Returns:
+      Int32 `.tokens` and `.status`, both `[...]`, with `.logprobs` and `.kept` if they were asked for.
     """
     logprobs_mode = required.sampler_mode(logprobs_mode, num_logprobs, return_kept, max_kept)
     inputs = gather_with(params, history, bias, key=key, logits=logits, position=position, mask=mask, slots=slots)

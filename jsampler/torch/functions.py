@@ -44,7 +44,24 @@ def sample(
     noise_dtype: torch.dtype = torch.float32,
     implementation: Implementation = None,
 ) -> SampleResult[Tensor]:
-    """See `jsampler.sample`."""
+    """Draws a token from each row, after the mask, bias, penalties, temperature and filters.
+
+    >>> logits = torch.tensor([[1.0, 40.0, 2.0]])
+    >>> sample(None, logits).tokens.tolist(), sample(7, logits, position=0).tokens.tolist()
+    ([1], [1])
+
+    The other arguments are those of `jsampler.sample`.
+
+    Args:
+      seed: an integer or an int64 tensor with one per row; or None or a `torch.Generator`, for fresh noise.
+      logits: `[..., V]`.
+      params: numbers, or tensors with a value per row.
+      position: a scalar or `[B]`, which a seed requires. Each position has noise of its own.
+      logprobs_mode: None stands for "raw_logprobs", but a call that returns logprobs and a kept set must name it.
+
+    Returns:
+      Int64 `.tokens` and int32 `.status`, both `[...]`, with `.logprobs` and `.kept` if they were asked for.
+    """
     logprobs_mode = required.sampler_mode(logprobs_mode, num_logprobs, return_kept, max_kept)
     seed, position = seeds.resolve(seed, position, logits)
     params = torch_params(params)
@@ -80,7 +97,21 @@ def random_sample(
     noise_dtype: torch.dtype = torch.float32,
     implementation: Implementation = None,
 ) -> Annotated[Tensor, "*B"]:
-    """See `jsampler.random_sample`."""
+    """Draws a token from each row of probabilities, which need not sum to 1.
+
+    >>> random_sample(None, torch.tensor([[0.0, 0.0, 0.3]])).tolist()
+    [2]
+
+    The other arguments are those of `jsampler.random_sample`.
+
+    Args:
+      seed: an integer or an int64 tensor with one per row; or None or a `torch.Generator`, for fresh noise.
+      probs: `[..., V]`. NaN and negative values count as 0.
+      position: a scalar or `[B]`, which a seed requires. Each position has noise of its own.
+
+    Returns:
+      Int64 tokens `[...]`.
+    """
     seed, position = seeds.resolve(seed, position, probs)
     inputs = gather(probs=probs, key=seed, position=position)
     return run(
@@ -124,7 +155,24 @@ def draft(
     noise_dtype: torch.dtype = torch.float32,
     implementation: Implementation = None,
 ) -> DraftResult[Tensor]:
-    """See `jsampler.draft`."""
+    """Draws a draft token, and returns with it the distribution that it was really drawn from.
+
+    >>> drafted = draft(None, torch.tensor([[0.0, -torch.inf]]), step=0)
+    >>> drafted.tokens.tolist(), drafted.probs.tolist()
+    ([0], [[1.0, 0.0]])
+
+    The other arguments are those of `jsampler.draft`.
+
+    Args:
+      seed: an integer or an int64 tensor with one per row; or None or a `torch.Generator`, for fresh noise.
+      logits: the drafter's, `[..., V]`.
+      position: that of the round's first new token, which a seed requires.
+      step: which draft of the round this is, from 0. It is required.
+      method: the one that `rejection_sample` will be given. "coupled" needs a seed.
+
+    Returns:
+      What `sample` returns, and `.probs` `[..., V]` for `rejection_sample`.
+    """
     step = required.draft_step(step)
     logprobs_mode = required.sampler_mode(logprobs_mode, num_logprobs, return_kept, max_kept)
     seeds.require_shared_noise(seed, method)
@@ -152,7 +200,23 @@ def sample_recovered(
     noise_dtype: torch.dtype = torch.float32,
     implementation: Implementation = None,
 ) -> Annotated[Tensor, "*B"]:
-    """See `jsampler.sample_recovered`."""
+    """Draws the token that replaces a rejected draft, from `max(P - Q, 0)`.
+
+    >>> sample_recovered(None, torch.tensor([[0.0, 0.9, 0.1]]), torch.tensor([1])).tolist()
+    [2]
+
+    The other arguments are those of `jsampler.sample_recovered`.
+
+    Args:
+      seed: an integer or an int64 tensor with one per row; or None or a `torch.Generator`, for fresh noise.
+      target_probs: P, `[..., V]`.
+      draft_tokens: `[...]`.
+      draft_probs: Q, `[..., V]`, or None if it is all on the draft.
+      position: a scalar or `[B]`, which a seed requires. Each position has noise of its own.
+
+    Returns:
+      Int64 tokens `[...]`.
+    """
     seed, position = seeds.resolve(seed, position, target_probs)
     inputs = gather(
         probs=target_probs, draft_tokens=draft_tokens, draft_probs=draft_probs, key=seed, position=position, step=step
@@ -191,7 +255,27 @@ def rejection_sample(
     noise_dtype: torch.dtype = torch.float32,
     implementation: Implementation = None,
 ) -> RejectionResult[Tensor]:
-    """See `jsampler.rejection_sample`."""
+    """Emits each request's accepted drafts and one more token, so that the output follows the target exactly.
+
+    >>> target_logits = 99 * torch.eye(4)[None, :3]
+    >>> rejection_sample(None, target_logits, torch.tensor([[0, 3]])).tokens.tolist()
+    [[0, 1, -1]]
+
+    The other arguments are those of `jsampler.rejection_sample`.
+
+    Args:
+      seed: an integer or an int64 tensor with one per row; or None or a `torch.Generator`, for fresh noise.
+      target_logits: `[B, S + 1, V]`. Row j is the target's prediction after j drafts.
+      draft_tokens: `[B, S]`.
+      draft_probs: `[B, S, V]` from `draft`, or None if the drafter is deterministic.
+      method: "token", "block" or "coupled". "coupled" needs the seed that `draft` had.
+      position: that of the round's first new token, which a seed requires.
+      draft_logits: in place of `draft_probs`, for drafts that were drawn with a temperature and nothing else.
+      draft_temperature: that temperature, which `draft_logits` requires.
+
+    Returns:
+      `.tokens` `[B, S + 1]` padded with -1, `.num_tokens` and `.status`, with `.logprobs` and `.kept` if asked for.
+    """
     logprobs_mode = required.sampler_mode(logprobs_mode, num_logprobs, return_kept, max_kept)
     seeds.require_shared_noise(seed, method)
     seed, position = seeds.resolve(seed, position, target_logits)
@@ -234,7 +318,24 @@ def verify_tree(
     noise_dtype: torch.dtype = torch.float32,
     implementation: Implementation = None,
 ) -> TreeResult[Tensor]:
-    """See `jsampler.verify_tree`."""
+    """Emits what plain `sample` would, for as long as the tree has the next token.
+
+    >>> target_logits = 99 * torch.eye(4)[None, [2, 0, 3]]
+    >>> verify_tree(None, target_logits, torch.tensor([[0, 1, 2]]), [-1, 0, 0]).tokens.tolist()
+    [[2, 3, -1]]
+
+    The other arguments are those of `jsampler.verify_tree`.
+
+    Args:
+      seed: an integer or an int64 tensor with one per row; or None or a `torch.Generator`, for fresh noise.
+      target_logits: `[B, T, V]`, the target's prediction after each of T nodes. Node 0 is the root.
+      draft_tokens: `[B, T]`, each node's token. The root's is ignored.
+      parents: `[B, T]`, or `[T]` for all requests. A parent precedes its node, and -1 marks padding.
+      position: that of the round's first new token, which a seed requires.
+
+    Returns:
+      `.tokens` and the `.nodes` that they were drawn at, both `[B, T]` padded with -1; `.num_tokens` and `.status`.
+    """
     seed, position = seeds.resolve(seed, position, target_logits)
     params = torch_params(params)
     inputs = gather_with(

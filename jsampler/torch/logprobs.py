@@ -60,7 +60,26 @@ def token_logprobs(
     truncate: bool = True,
     implementation: Implementation = None,
 ) -> Scores:
-    """See `jsampler.token_logprobs`. Gradients flow to `logits` alone."""
+    """The logprobs of `tokens` under the distribution that `sample` draws from.
+
+    Gradients flow to the logits, and to a temperature or a bias that requires one.
+
+    >>> token_logprobs(torch.zeros(1, 4), torch.tensor([3])).exp().tolist()
+    [0.25]
+
+    The other arguments are those of `jsampler.token_logprobs`.
+
+    Args:
+      logits: `[..., V]`.
+      tokens: `[...]`, or `[..., n]` chosen ids.
+      params: those of the rollout.
+      kept: the rollout's kept set, which takes the place of min-p, top-k and top-p.
+      logprobs_mode: that of the rollout. It is required with `params` and no `kept`; otherwise None stands for
+        "processed_logprobs".
+
+    Returns:
+      Logprobs in the shape of `tokens` or, with `return_entropy`, those and each row's entropy.
+    """
     logprobs_mode = required.scoring_mode(logprobs_mode, params is not DEFAULT_PARAMS, kept)
     params, is_listed, overflowed = torch_params(params), kept_sets.is_listed(kept), None
     if not isinstance(bias, Tensor | None) and not torch.compiler.is_compiling():
@@ -90,7 +109,26 @@ def kept_logprobs(
     return_entropy: bool = False,
     implementation: Implementation = None,
 ) -> Scores:
-    """See `jsampler.kept_logprobs`. Gradients flow to `hidden` and `weight`."""
+    """`token_logprobs(hidden @ weight.T, tokens, params, kept=kept)`, reading only the kept rows of `weight`.
+
+    Gradients flow to `hidden` and `weight`, and to a temperature that requires one.
+
+    >>> kept = KeptIds(ids=torch.tensor([[3, 1, -1]]), count=torch.tensor([2]))
+    >>> kept_logprobs(torch.zeros(1, 8), torch.ones(4, 8), torch.tensor([3]), kept).exp().tolist()
+    [0.5]
+
+    Args:
+      hidden: `[..., H]`.
+      weight: the output layer, `[V, H]`.
+      tokens: `[...]`, or `[..., n]` chosen ids.
+      kept: what the rollout's `max_kept` returned.
+      params: those of the rollout.
+      return_entropy: whether to return each row's entropy too.
+      implementation: as in `sample`.
+
+    Returns:
+      Logprobs in the shape of `tokens` or, with `return_entropy`, those and the entropy.
+    """
     kept_sets.require_listed(kept)
     hidden, weight = plain("hidden", hidden), plain("weight", weight)
     for name, x in (("hidden", hidden), ("weight", weight)):

@@ -2,54 +2,63 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Annotated
 
 import jax
-import jax.numpy as jnp
 
-from jsampler._calls.by_request import (
-    allowed,
-    check_bits,
-    checked_mask,
-    id_rows,
-    per_request,
-    text_and_drafts,
-    with_drafts,
-)
-from jsampler._core import bits, buckets, host, limits
+from jsampler._calls.by_request import IN_JAX
 from jsampler._core.types import Flags, Ids, IntegerPerRow, Integers, Mask
-
-_pack, _unpack = jax.jit(bits.pack), jax.jit(bits.unpack, static_argnames="size")
+from jsampler._ops import masks
 
 
 def pack_mask(mask: Annotated[Flags, "*B V"]) -> Annotated[jax.Array, "*B W"]:
-    """Bool `[..., V]` as int32 `[..., ceil(V / 32)]`: token i is bit `i % 32` of word `i // 32`."""
-    mask = host.array("mask", mask)
-    if mask.dtype != bool or mask.ndim == 0:
-        raise TypeError(f"mask must be bool [..., V], got {mask.dtype}{list(mask.shape)}")
-    return buckets.by_rows(_pack, mask.shape[:-1], mask)
+    """Packs flags into bits: token i is bit `i % 32` of word `i // 32`.
+
+    >>> pack_mask([True, False, True]).tolist()
+    [5]
+
+    Args:
+      mask: bool `[..., V]`.
+
+    Returns:
+      Int32 `[..., ceil(V / 32)]`.
+    """
+    return masks.pack_mask(IN_JAX, mask)
 
 
 def unpack_mask(mask: Annotated[Integers, "*B W"], vocab_size: int) -> Annotated[jax.Array, "*B V"]:
-    """Packed bits, such as `.kept`, as bool `[..., vocab_size]`."""
-    mask, vocab_size = host.array("mask", mask), limits.static_integer("vocab_size", vocab_size, 1)
-    check_bits(mask, vocab_size)
-    return buckets.by_rows(functools.partial(_unpack, size=vocab_size), mask.shape[:-1], mask)
+    """Unpacks bits, such as `.kept`, into flags.
+
+    >>> unpack_mask(pack_mask([True, False, True]), 2).tolist()
+    [True, False]
+
+    Args:
+      mask: int32 `[..., ceil(V / 32)]`. Any further words are ignored.
+      vocab_size: V.
+
+    Returns:
+      Bool `[..., V]`.
+    """
+    return masks.unpack_mask(IN_JAX, mask, vocab_size)
 
 
 def allowed_ids_mask(
     ids: Annotated[Ids, "*B n"], vocab_size: int, *, mask: Mask | None = None
 ) -> Annotated[jax.Array, "*B W"]:
-    """Allows only `ids`: `[n]`, `[B, n]` padded with -1, or a list for each row. A row with no ids is left free."""
-    mask = checked_mask(mask, vocab_size)
-    return per_request(_allowed_ids, vocab_size, ids=(id_rows("ids", ids), 1), mask=(mask, 1))
+    """Allows only `ids`. A row with no ids is left free.
 
+    >>> unpack_mask(allowed_ids_mask([[0, 2], []], 3), 3).tolist()
+    [[True, False, True], [True, True, True]]
 
-@functools.partial(jax.jit, static_argnums=0)
-def _allowed_ids(vocab_size: int, ids: jax.Array, mask: jax.Array) -> jax.Array:
-    listed = bits.flags_at(ids, vocab_size) | jnp.all(ids < 0, -1, keepdims=True)
-    return bits.pack(allowed(mask, vocab_size) & listed)
+    Args:
+      ids: `[n]`, `[B, n]` padded with -1, or a list for each row.
+      vocab_size: V.
+      mask: a mask to narrow: one for all, `[B, ...]` for each request, or `[B, S + 1, ...]` for each draft position.
+
+    Returns:
+      Int32 bits `[B, ceil(V / 32)]`, for `mask=`.
+    """
+    return masks.allowed_ids_mask(IN_JAX, ids, vocab_size, mask)
 
 
 def bad_words_mask(
@@ -62,31 +71,21 @@ def bad_words_mask(
 ) -> Annotated[jax.Array, "*B W, or *B S+1 W"]:
     """Bans each token that would complete a bad word.
 
+    >>> unpack_mask(bad_words_mask([0, 1], [[1, 2], [2, 0]], 3), 3).tolist()
+    [True, True, False]
+
     Args:
-      tokens: `[B, n]`, the text so far, or its end. Padding may be anywhere.
+      tokens: `[B, n]`, the text so far, or its end. Padding with -1 may be anywhere.
       bad_words: `[W, L]` or `[B, W, L]` ids padded with -1, or such nested lists. A word with an id past the
         vocabulary bans nothing.
       vocab_size: V.
-      mask: a mask to narrow: one for all, `[B, ...]` for each request, or `[B, S + 1, ...]` for each slot.
-      draft_tokens: `[B, S]`. The result is then `[B, S + 1, ...]`, and slot j sees the drafts before it.
+      mask: a mask to narrow: one for all, `[B, ...]` for each request, or `[B, S + 1, ...]` for each draft position.
+      draft_tokens: `[B, S]`. The result is then `[B, S + 1, ...]`, and position j sees the drafts before it.
+
+    Returns:
+      Int32 bits `[B, ceil(V / 32)]`, for `mask=`.
     """
-    mask, text = checked_mask(mask, vocab_size), host.integers("tokens", tokens)
-    words = host.integers("bad_words", bad_words)
-    words = words.reshape(0, 1) if words.shape == (0,) else words
-    if text.ndim == 0 or words.ndim not in (2, text.ndim + 1):
-        raise ValueError(f"need tokens [B, n] and bad_words [W, L] or [B, W, L], got {text.shape} and {words.shape}")
-    arguments = {"bad_words": (buckets.ids(words, axes=2), 2), "mask": (mask, 1), **text_and_drafts(text, draft_tokens)}
-    return per_request(_bad_words, vocab_size, **arguments)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _bad_words(vocab_size: int, words: jax.Array, mask: jax.Array, *parts: jax.Array) -> jax.Array:
-    text, length = with_drafts(vocab_size, *parts), max(words.shape[-1], 1)
-    words = bits.align_right(bits.clipped(words, vocab_size), length)
-    ending = bits.align_right(bits.pad_to(text, text.shape[-1] + 1, -1), length)[..., None, 1:]
-    matches = jnp.all((words[..., :-1] < 0) | (words[..., :-1] == ending), -1)
-    banned = bits.flags_at(jnp.where(matches, words[..., -1], -1), vocab_size)
-    return bits.pack(allowed(mask, vocab_size) & ~banned)
+    return masks.bad_words_mask(IN_JAX, tokens, bad_words, vocab_size, mask, draft_tokens)
 
 
 def min_length_mask(
@@ -97,20 +96,19 @@ def min_length_mask(
     *,
     mask: Mask | None = None,
 ) -> Annotated[jax.Array, "*B W"]:
-    """Bans `stop_ids` (`[n]` or `[B, n]`) in rows whose output `length` is below `min_length`.
+    """Bans the stop tokens in rows that are too short, unless `mask` allows nothing else.
 
-    If `mask` allows nothing but stop tokens in a row, they stay allowed: the grammar wins. For drafts, give a
-    `length` of `[B, S + 1]`; `min_length`, `stop_ids` and a `[B, ...]` mask stay per request.
+    >>> unpack_mask(min_length_mask([1, 5], 5, [0], 2), 2).tolist()
+    [[False, True], [True, True]]
+
+    Args:
+      length: of each row's output so far. For drafts, `[B, S + 1]`; the other arguments may stay per request.
+      min_length: the length from which a row may stop.
+      stop_ids: `[n]`, or `[B, n]` padded with -1.
+      vocab_size: V.
+      mask: a mask to narrow: one for all, `[B, ...]` for each request, or `[B, S + 1, ...]` for each draft position.
+
+    Returns:
+      Int32 bits `[B, ceil(V / 32)]`, for `mask=`.
     """
-    mask, stops = checked_mask(mask, vocab_size), id_rows("stop_ids", stop_ids)
-    length, least = host.integers("length", length), host.integers("min_length", min_length)
-    return per_request(
-        _min_length, vocab_size, length=(length, 0), min_length=(least, 0), stop_ids=(stops, 1), mask=(mask, 1)
-    )
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _min_length(vocab_size: int, length: jax.Array, least: jax.Array, stops: jax.Array, mask: jax.Array) -> jax.Array:
-    given, short = allowed(mask, vocab_size), host.narrowed(length) < host.narrowed(least)
-    narrowed = given & ~(bits.flags_at(stops, vocab_size) & short[..., None])
-    return bits.pack(jnp.where(jnp.any(narrowed, -1, keepdims=True), narrowed, given))
+    return masks.min_length_mask(IN_JAX, length, min_length, stop_ids, vocab_size, mask)

@@ -6,20 +6,17 @@ from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
+from jsampler._calls.by_request import IN_JAX
 from jsampler._calls.execution import execute
 from jsampler._calls.inputs import gather_with
-from jsampler._core import bits, host, redrawing
-from jsampler._core.types import Array, Floats, Ids, IntegerPerRow, Key
+from jsampler._core.types import AxisName, Bias, Floats, Ids, Implementation, IntegerPerRow, Key, Mask, Order, Slots
+from jsampler._ops import redraw
+from jsampler.history import History
 from jsampler.params import DEFAULT_PARAMS, SamplingParams
 from jsampler.results import SampleResult
 from jsampler.sampling import process_logits, sample
-
-
-def _window(recent: Ids, repeats: IntegerPerRow, batch: tuple[int, ...]) -> tuple[Array, Array]:
-    ids, least = host.integers("recent", recent), host.integers("repeats", repeats)
-    redrawing.check(batch, ids.shape, least.shape)
-    return host.narrowed(ids), host.narrowed(least)
 
 
 def sample_with_redraw(
@@ -29,22 +26,50 @@ def sample_with_redraw(
     params: SamplingParams = DEFAULT_PARAMS,
     *,
     repeats: IntegerPerRow = 1,
-    **options: Any,
+    position: IntegerPerRow = 0,
+    vocab_size: int | None = None,
+    history: History | None = None,
+    bias: Bias | None = None,
+    mask: Mask | None = None,
+    order: Order = "vllm",
+    slots: Slots | None = None,
+    truncate: bool = True,
+    noise_dtype: DTypeLike = jnp.float32,
+    implementation: Implementation = None,
+    batch_axis_name: AxisName = None,
+    vocab_axis_name: AxisName = None,
 ) -> SampleResult[jax.Array]:
-    """`sample`, but a token that is in `recent` at least `repeats` times is drawn again, with no filter and new noise.
+    """`sample`, but a token that is frequent in `recent` is drawn again, with no filter and new noise.
 
-    `recent` is the window of the latest tokens, padded with -1. A `repeats` of 0 turns a row's redraw off. `options`
-    are the keywords of `sample`, apart from those for logprobs and kept sets.
+    >>> sample_with_redraw(jax.random.key(0), jnp.array([[0.0, 50.0]]), [[1]]).tokens.tolist()
+    [1]
+
+    Args:
+      key: one key, or one per row.
+      logits: `[..., V]`.
+      recent: `[B, n]`, the window of each row's latest tokens, padded with -1.
+      params: of the first draw. The second keeps all but the filters.
+      repeats: how often a token must be in `recent` to be drawn again. 0 turns a row's redraw off.
+      position, vocab_size, history, bias, mask, order, slots, truncate, noise_dtype, implementation,
+      batch_axis_name, vocab_axis_name: as in `sample`.
+
+    Returns:
+      The final `tokens`, and the `status` of the first draw.
     """
-    redrawing.refuse_extras(options)
-    first = sample(key, logits, params, **options)
-    arrays = {name: options.pop(name, None) for name in ("history", "bias", "mask", "slots")}
-    unfiltered = params.replace(**redrawing.NO_FILTERS)
-    inputs = gather_with(unfiltered, key=key, logits=logits, position=options.pop("position", 0), **arrays)
-    again = execute("redraw", inputs, **{**options, "truncate": False}).tokens
-    with host.standard_promotion():
-        window = _window(recent, repeats, again.shape)
-        return first._replace(tokens=redrawing.choose(jnp, first.tokens, first.status, again, *window))
+    arrays: dict[str, Any] = {"position": position, "history": history, "bias": bias, "mask": mask, "slots": slots}
+    static: dict[str, Any] = {
+        "vocab_size": vocab_size,
+        "order": order,
+        "noise_dtype": noise_dtype,
+        "implementation": implementation,
+        "batch_axis_name": batch_axis_name,
+        "vocab_axis_name": vocab_axis_name,
+    }
+    first = sample(key, logits, params, truncate=truncate, **arrays, **static)
+    inputs = gather_with(params.replace(**redraw.NO_FILTERS), key=key, logits=logits, **arrays)
+    second = execute("redraw", inputs, truncate=False, **static).tokens
+    tokens = redraw.final_tokens(IN_JAX, first.tokens, first.status, second, recent, repeats)
+    return SampleResult(tokens, first.status)
 
 
 def redraw_logits(
@@ -53,16 +78,36 @@ def redraw_logits(
     params: SamplingParams = DEFAULT_PARAMS,
     *,
     repeats: IntegerPerRow = 1,
-    **options: Any,
+    vocab_size: int | None = None,
+    history: History | None = None,
+    bias: Bias | None = None,
+    mask: Mask | None = None,
+    order: Order = "vllm",
+    vocab_axis_name: AxisName = None,
 ) -> Annotated[jax.Array, "*B V"]:
     """The logprobs of what `sample_with_redraw` draws, to verify drafts against or to train on.
 
-    `options` are the keywords of `process_logits`.
+    >>> jnp.exp(redraw_logits(jnp.zeros(2), [0])).round(2).tolist()
+    [0.25, 0.75]
+
+    Args:
+      logits: `[..., V]`.
+      recent: `[B, n]`, the window of each row's latest tokens, padded with -1.
+      params: of the first draw. The second keeps all but the filters.
+      repeats: how often a token must be in `recent` to be drawn again. 0 turns a row's redraw off.
+      vocab_size, history, bias, mask, order, vocab_axis_name: as in `process_logits`.
+
+    Returns:
+      `[B, V]`, with -inf for a token that cannot be drawn.
     """
-    draws = [process_logits(logits, p, **options) for p in (params, params.replace(**redrawing.NO_FILTERS))]
-    with host.standard_promotion():
-        ids, least = map(jnp.asarray, _window(recent, repeats, draws[0].shape[:-1]))
-        counts = bits.scatter_add(jnp.zeros_like(draws[0], jnp.int32), ids, 1)
-        first, second = (jnp.where(x == jnp.inf, 1, jnp.nan_to_num(jax.nn.softmax(x))) for x in draws)
-        probs = redrawing.mixture(jnp, first, second, counts, least)
-        return jnp.where(probs > 0, jnp.log(jnp.where(probs > 0, probs, 1)), -jnp.inf)
+    options: dict[str, Any] = {
+        "vocab_size": vocab_size,
+        "history": history,
+        "bias": bias,
+        "mask": mask,
+        "order": order,
+        "vocab_axis_name": vocab_axis_name,
+    }
+    first = process_logits(logits, params, **options)
+    second = process_logits(logits, params.replace(**redraw.NO_FILTERS), **options)
+    return redraw.final_logprobs(IN_JAX, first, second, recent, repeats)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -35,8 +35,8 @@ def clipped(numbers: jax.Array, most: int) -> jax.Array:
     return jnp.clip(numbers, -1 if numbers.dtype.kind == "i" else 0, most).astype(jnp.int32)
 
 
-def scatter_add(base: jax.Array, ids: jax.Array, amounts: Any) -> jax.Array:
-    """Adds `amounts` at `ids` along the last axis. Negative ids are skipped."""
+def scatter(base: jax.Array, ids: jax.Array, amounts: Any, how: Literal["add", "max"]) -> jax.Array:
+    """Combines `base` with `amounts` at `ids` along the last axis. Ids outside it are skipped."""
     lines = [tuple(n if i == axis else 1 for i, n in enumerate(ids.shape)) for axis in range(ids.ndim - 1)]
     batch = tuple(jax.lax.broadcasted_iota(jnp.int32, line, axis) for axis, line in enumerate(lines))
     sharding, batched = jax.typeof(ids).sharding, None
@@ -44,7 +44,12 @@ def scatter_add(base: jax.Array, ids: jax.Array, amounts: Any) -> jax.Array:
         batch = tuple(index + jnp.zeros_like(ids, jnp.int32) for index in batch)
         batched = jax.NamedSharding(sharding.mesh, jax.P(*sharding.spec[:-1], None))
         base = jax.sharding.reshard(base, batched)
-    return base.at[(*batch, ids)].add(amounts, mode="drop", wrap_negative_indices=False, out_sharding=batched)
+    combine = getattr(base.at[(*batch, ids)], how)
+    return combine(amounts, mode="drop", wrap_negative_indices=False, out_sharding=batched)
+
+
+def scatter_add(base: jax.Array, ids: jax.Array, amounts: Any) -> jax.Array:
+    return scatter(base, ids, amounts, "add")
 
 
 def flags_at(ids: jax.Array, size: int) -> jax.Array:

@@ -7,21 +7,17 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor
 
-from jsampler._core import redrawing
+from jsampler._core.types import Implementation, Order
+from jsampler._ops import redraw
 from jsampler.results import SampleResult
+from jsampler.torch import seeds
+from jsampler.torch.by_request import InTorch
 from jsampler.torch.calling import run
 from jsampler.torch.functions import process_logits, sample
-from jsampler.torch.inputs import gather_with, integers_on, torch_params
+from jsampler.torch.history import History
+from jsampler.torch.inputs import gather_with, torch_params
 from jsampler.torch.params import DEFAULT_PARAMS, Params
-from jsampler.torch.types import Ids, IntegerPerRow, Seed
-
-_STATIC = {"vocab_size": None, "noise_dtype": torch.float32, "implementation": None}  # Always given, in one order.
-
-
-def _window(recent: Ids, repeats: IntegerPerRow, rows: Tensor) -> tuple[Tensor, Tensor]:
-    ids, least = integers_on(rows.device, "recent", recent), integers_on(rows.device, "repeats", repeats)
-    redrawing.check(tuple(rows.shape[:-1]), tuple(ids.shape), tuple(least.shape))
-    return ids, least
+from jsampler.torch.types import Bias, Ids, IntegerPerRow, Mask, Seed, Slots
 
 
 def sample_with_redraw(
@@ -31,17 +27,40 @@ def sample_with_redraw(
     params: Params = DEFAULT_PARAMS,
     *,
     repeats: IntegerPerRow = 1,
-    **options: Any,
+    position: IntegerPerRow | None = None,
+    vocab_size: int | None = None,
+    history: History | None = None,
+    bias: Bias | None = None,
+    mask: Mask | None = None,
+    order: Order = "vllm",
+    slots: Slots | None = None,
+    truncate: bool = True,
+    noise_dtype: torch.dtype = torch.float32,
+    implementation: Implementation = None,
 ) -> SampleResult[Tensor]:
-    """See `jsampler.sample_with_redraw`."""
-    redrawing.refuse_extras(options)
-    first = sample(seed, logits, params, **options)
-    arrays = {name: options.pop(name, None) for name in ("history", "bias", "mask", "slots")}
-    unfiltered = torch_params(params).replace(**redrawing.NO_FILTERS)
-    inputs = gather_with(unfiltered, logits=logits, key=seed, position=options.pop("position", 0), **arrays)
-    static = {name: options.get(name, default) for name, default in _STATIC.items()}
-    again = run("redraw", inputs, truncate=False, **static).tokens
-    tokens = redrawing.choose(torch, first.tokens, first.status, again, *_window(recent, repeats, logits))
+    """`sample`, but a token that is frequent in `recent` is drawn again, with no filter and new noise.
+
+    >>> sample_with_redraw(None, torch.tensor([[0.0, 50.0]]), [[1]]).tokens.tolist()
+    [1]
+
+    Args:
+      seed: as in `sample`.
+      logits: `[..., V]`.
+      recent: `[B, n]`, the window of each row's latest tokens, padded with -1.
+      params: of the first draw. The second keeps all but the filters.
+      repeats: how often a token must be in `recent` to be drawn again. 0 turns a row's redraw off.
+      position, vocab_size, history, bias, mask, order, slots, truncate, noise_dtype, implementation: as in `sample`.
+
+    Returns:
+      The final `tokens`, and the `status` of the first draw.
+    """
+    seed, position = seeds.resolve(seed, position, logits, slots)
+    arrays: dict[str, Any] = {"position": position, "history": history, "bias": bias, "mask": mask, "slots": slots}
+    static: dict[str, Any] = {"vocab_size": vocab_size, "noise_dtype": noise_dtype, "implementation": implementation}
+    first = sample(seed, logits, params, order=order, truncate=truncate, **arrays, **static)
+    inputs = gather_with(torch_params(params).replace(**redraw.NO_FILTERS), logits=logits, key=seed, **arrays)
+    second = run("redraw", inputs, truncate=False, **static).tokens
+    tokens = redraw.final_tokens(InTorch(second.device), first.tokens, first.status, second, recent, repeats)
     return SampleResult(tokens, first.status)
 
 
@@ -51,12 +70,28 @@ def redraw_logits(
     params: Params = DEFAULT_PARAMS,
     *,
     repeats: IntegerPerRow = 1,
-    **options: Any,
+    vocab_size: int | None = None,
+    history: History | None = None,
+    bias: Bias | None = None,
+    mask: Mask | None = None,
+    order: Order = "vllm",
 ) -> Annotated[Tensor, "*B V"]:
-    """See `jsampler.redraw_logits`."""
-    draws = [process_logits(logits, p, **options) for p in (params, params.replace(**redrawing.NO_FILTERS))]
-    (ids, least), width = _window(recent, repeats, draws[0]), logits.shape[-1]
-    is_token = (ids >= 0) & (ids < width)
-    counts = torch.zeros_like(draws[0], dtype=torch.int32).scatter_add_(-1, ids * is_token, is_token.int())
-    first, second = (torch.where(x == torch.inf, 1, x.softmax(-1).nan_to_num()) for x in draws)
-    return redrawing.mixture(torch, first, second, counts, least).log()
+    """The logprobs of what `sample_with_redraw` draws, to verify drafts against.
+
+    >>> redraw_logits(torch.zeros(2), [0]).exp().round(decimals=2).tolist()
+    [0.25, 0.75]
+
+    Args:
+      logits: `[..., V]`.
+      recent: `[B, n]`, the window of each row's latest tokens, padded with -1.
+      params: of the first draw. The second keeps all but the filters.
+      repeats: how often a token must be in `recent` to be drawn again. 0 turns a row's redraw off.
+      vocab_size, history, bias, mask, order: as in `process_logits`.
+
+    Returns:
+      `[B, V]`, with -inf for a token that cannot be drawn.
+    """
+    options: dict[str, Any] = {"vocab_size": vocab_size, "history": history, "bias": bias, "mask": mask, "order": order}
+    first = process_logits(logits, params, **options)
+    second = process_logits(logits, params.replace(**redraw.NO_FILTERS), **options)
+    return redraw.final_logprobs(InTorch(first.device), first, second, recent, repeats)

@@ -16,7 +16,7 @@ import jax
 import numpy as np
 
 import jsampler
-from jsampler.logit_files import model_logits, read_npy
+from jsampler.logit_files import model_logits, read_logits
 from jsampler.route_check import check_routes
 
 _SHOWN_ROWS, _SHOWN_TOKENS = 8, 5
@@ -27,7 +27,10 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "python -m jsampler", description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
-    parser.add_argument("logits", nargs="?", help="a .npy file of shape [V] or [B, V], in place of the bundled rows")
+    parser.add_argument(
+        "logits", nargs="?", help="a .npy, .npz, .pt or .safetensors file of shape [V], [B, V] or [1, T, V]"
+    )
+    parser.add_argument("--array", metavar="NAME", help="which of the file's arrays holds the logits")
     parser.add_argument("--temperature", type=float, default=0.9, help="0 is greedy")
     parser.add_argument("--top-k", type=int, default=50, help="0 is off")
     parser.add_argument("--top-p", type=float, default=0.9, help="1 is off")
@@ -78,11 +81,13 @@ def _report_routes() -> int:
 def _run(args: argparse.Namespace) -> int:
     if args.draws < 1:
         raise ValueError(f"--draws must be at least 1, got {args.draws}")
+    if args.array is not None and args.logits is None:
+        raise ValueError("--array names an array in a file, but no file is given")
     params = jsampler.SamplingParams(args.temperature, args.top_k, args.top_p, args.min_p)
     if args.logits is None:
         logits, prompts, source = model_logits()
     else:
-        logits, prompts, source = read_npy(args.logits), [], args.logits
+        logits, prompts, source = read_logits(args.logits, args.array), [], args.logits
     if args.noise_dtype == "float64":
         jax.config.update("jax_enable_x64", True)
     how: Any

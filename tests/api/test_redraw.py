@@ -8,6 +8,7 @@ import pytest
 import jsampler
 from jsampler import SamplingParams
 from tests import oracle
+from tests.api.test_inputs import compilations
 from tests.cases import FALSE_ALARM, chi_square, mixed_batch
 
 KEY = np.array([0, 3], np.uint32)
@@ -51,8 +52,41 @@ def test_draws_and_verified_drafts_follow_redraw_logits(compiled):
 @pytest.mark.parametrize(
     ("message", "options"),
     [(r"recent must have shape \(2, n\)", dict(recent=[0, 1])), ("repeats must have shape", dict(repeats=[1] * 3)),
-     ("takes no num_logprobs", dict(num_logprobs=1))],
+     ("unexpected keyword argument .num_logprobs", dict(num_logprobs=1))],
 )  # fmt: skip
 def test_a_bad_call_is_named(message, options):
     with pytest.raises((TypeError, ValueError), match=message):
         jsampler.sample_with_redraw(KEY, np.zeros((2, 4), "f4"), **{"recent": [[0], []], **options})
+
+
+def test_repeats_that_fit_two_leading_axes_are_refused():
+    with pytest.raises(ValueError, match=r"repeats with shape \(2,\) fits both"):
+        jsampler.redraw_logits(np.zeros((2, 2, 4), "f4"), np.zeros((2, 2, 1), int), repeats=[0, 1])
+
+
+def test_a_growing_window_compiles_nothing_within_a_bucket():
+    logits = np.zeros((2, 4), "f4")
+
+    def step(length):
+        recent = [[0] * length, [1]]
+        jsampler.sample_with_redraw(KEY, logits, recent, position=length)
+        np.testing.assert_allclose(np.exp(np.asarray(jsampler.redraw_logits(logits, recent))[0, 0]), 1 / 16, 1e-6)
+
+    step(9)
+    with compilations() as events:
+        for length in range(10, 33):
+            step(length)
+    assert events == []
+
+
+def test_pytorch_needs_a_position_beside_a_seed_and_is_fresh_without_one():
+    torch, jt = pytest.importorskip("torch"), pytest.importorskip("jsampler.torch")
+    logits, recent, params = torch.zeros(8, 300), torch.zeros(8, 1, dtype=torch.int64), jt.SamplingParams(top_k=1)
+    for draw in (
+        lambda seed: jt.sample_with_redraw(seed, logits, recent, params).tokens,  # Every row is drawn again.
+        lambda seed: jt.exponential_noise(seed, (8,)),
+    ):
+        with pytest.raises(TypeError, match="position is required"):
+            draw(7)
+        assert not torch.equal(draw(None), draw(None))
+        assert torch.equal(draw(torch.Generator().manual_seed(1)), draw(torch.Generator().manual_seed(1)))

@@ -84,6 +84,73 @@ def test_dry_follows_its_rule(api, length):
     np.testing.assert_allclose(ours, [dry(*row) for row in zip(text, *numbers, breakers, strict=True)], rtol=1e-5)
 
 
+def last(text, window):
+    text = [t for t in text if 0 <= t < VOCAB]
+    return text if window in (None, -1) else text[max(len(text) - window, 0) :]
+
+
+def dry_with_sequences(text, sequences):
+    """With a multiplier and an allowed length of 1 and a base of 2. The breaker that starts last bounds a repeat."""
+    found = [(i, i + len(s)) for s in sequences for i in range(len(text)) if s and text[i : i + len(s)] == s]
+    longest = np.minimum(repeats(text), len(text) - max(found, default=(0, 0))[1])
+    return np.where((longest >= 1) & [[t] not in sequences for t in range(VOCAB)], -(2.0 ** (longest - 1)), 0)
+
+
+def test_dry_with_windows_and_breakers_of_several_tokens(api):
+    text, rng = texts(30), np.random.default_rng(1)
+    windows, sequences = rng.choice([-1, -1, 0, 5, 12, 29, 99], 48), np.full((48, 3, 3), -1)
+    for row, breaker in np.ndindex(48, 3):  # Most are pieces of their text, and some lie inside others.
+        start, length = rng.integers(10, 28), rng.choice([0, 1, 2, 2, 3, 3])
+        sequences[row, breaker, :length] = (text[row, start : start + length] + (breaker == 0)) % VOCAB
+
+    def bias(text, sequences, windows):
+        return api.dry_bias(text, VOCAB, multiplier=1.0, base=2.0, allowed_length=1, breakers=sequences, window=windows)
+
+    ours = api.host(api.jit(bias)(*map(api.array, (text, sequences, windows))))
+    rows = zip(text, windows, sequences, strict=True)
+    expected = [dry_with_sequences(last(t, w), [s[s >= 0].tolist() for s in own]) for t, w, own in rows]
+    np.testing.assert_allclose(ours, expected, rtol=1e-6)
+    assert np.any(expected, 1).sum() > 10
+
+
+def test_the_forms_of_breakers(api):
+    text = [1, 2, 3, 4, 1, 2, 3]  # 4 would repeat three tokens.
+
+    def losses(breakers, requests):
+        bias = api.dry_bias([text] * requests, VOCAB, multiplier=1, base=2, allowed_length=1, breakers=breakers)
+        return (-api.host(bias)[:, 4]).tolist()
+
+    for requests in (1, 2):
+        assert losses([2, 5], requests) == losses({2, 5}, requests) == losses([[1, 2]], requests) == [1] * requests
+        assert losses([[2, 5]], requests) == losses([[], []], requests) == [4] * requests
+        for shared in ([0, [2, 5]], [[[0], [2, 5]]], {(0,), (2, 5)}, [[0], [2, 5], [5]]):
+            assert losses(shared, requests) == [4] * requests
+    for by_request in (
+        [{2, 5}, None],
+        api.array([[2, 5], [-1, -1]]),
+        [[[1, 2]], [[2, 5]]],
+    ):
+        assert losses(by_request, 2) == [1, 4]
+    for ambiguous in ([[2, 5], [0]], api.array([[2, 5]])):
+        with pytest.raises(ValueError, match=r"could be sequences of ids, or each request's single ids"):
+            losses(ambiguous, 2)
+
+
+@pytest.mark.parametrize("windows", [[4, None, 9], *thorough(0, 1, 8, 9)], ids=str)
+def test_the_window_slides_over_the_drafts_and_exempt_ids_stay(api, windows):
+    text, drafts, exempt = (
+        [[0, 1, 2, 0], [3, 4, 5, 3, 5, 4], [1, 1, 2, 1]],
+        [[1, 0], [3, -1], [2, 1]],
+        [[], [4], [2, 5]],
+    )
+    mask = np.arange(VOCAB) != 5
+    bits = api.no_repeat_ngram_mask(text, 2, VOCAB, mask=mask, draft_tokens=drafts, window=windows, exempt_ids=exempt)
+    for i, j in np.ndindex(3, 3):
+        seen = last(text[i] + drafts[i][:j], windows[i] if isinstance(windows, list) else windows)
+        banned = {second for first, second in itertools.pairwise(seen) if first == seen[-1]} - set(exempt[i])
+        assert set(np.flatnonzero(~allowed_by(api, bits)[i, j])) == banned | {5}
+
+
 @pytest.mark.parametrize("size", [3, *thorough(0, 1, 2, 9, 10, 70)])
 def test_the_ban_follows_its_rule(api, size):
     text = texts(120)
@@ -130,10 +197,27 @@ def test_the_memory_is_linear():
 
 
 def test_a_bad_number_is_named_or_spoils_its_own_row(api):
-    for name, value in (("multiplier", -1.0), ("base", 0.5), ("base", np.inf), ("allowed_length", 0)):
+    for name, value in (("multiplier", -1.0), ("base", 0.5), ("base", np.inf), ("allowed_length", 0), ("window", -2)):
         with pytest.raises(ValueError, match=f"{name} must be finite and at least"):
             api.dry_bias([[1]], VOCAB, **{"multiplier": 1.0, name: value})
     with pytest.raises(TypeError, match="ngram_size must be"):
         api.no_repeat_ngram_mask([[1]], 2.0, VOCAB)
     bias = api.host(api.dry_bias(api.array([[1], [1]]), VOCAB, multiplier=api.array([np.nan, 1.0])))
     assert np.isnan(bias[0]).all() and not bias[1].any()
+
+
+def test_every_helper_refuses_a_mask_with_an_integer_for_each_token(api):
+    helpers = [
+        lambda mask, vocab: api.unpack_mask(mask, vocab),
+        lambda mask, vocab: api.allowed_ids_mask([1], vocab, mask=mask),
+        lambda mask, vocab: api.bad_words_mask([1], [[1, 2]], vocab, mask=mask),
+        lambda mask, vocab: api.min_length_mask(0, 1, [1], vocab, mask=mask),
+        lambda mask, vocab: api.no_repeat_ngram_mask([1], 2, vocab, mask=mask),
+    ]
+    for helper, (vocab, allowed) in itertools.product(helpers, [(6, 4), (40, 39), (1000, 10)]):
+        mask = api.array((np.arange(vocab) < allowed).astype(np.int32))
+        with pytest.raises(TypeError, match="mask has an integer for each token"):
+            helper(mask, vocab)
+        if isinstance(mask, jax.Array):
+            with pytest.raises(TypeError, match="mask has an integer for each token"):
+                jax.jit(helper, static_argnums=1)(mask, vocab)

@@ -54,6 +54,8 @@ def repeats() -> Iterator[dict[str, Any]]:
         "no_repeat_ngram_mask": functools.partial(jsampler.no_repeat_ngram_mask, ngram_size=3, vocab_size=_VOCAB.value),
         "dry_bias": functools.partial(jsampler.dry_bias, vocab_size=_VOCAB.value, multiplier=0.8),
     }
+    rules["dry_bias, window=512"] = functools.partial(rules["dry_bias"], window=512)
+    rules["dry_bias, 8 breakers of 4"] = functools.partial(rules["dry_bias"], breakers=np.arange(32).reshape(1, 8, 4))
     for name, rule in rules.items():
         for length in (512, 4096, 32_768):
             text = jnp.asarray(cases.zipf_text(np.random.default_rng(0), 8, length, _VOCAB.value))

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
-from array_api_compat import array_namespace
 
 from jsampler._core import axes, limits
 from jsampler._ops import rows
+from jsampler._ops.libraries import array_namespace
 
 Shape = tuple[int, ...]
 Argument = tuple[Any, int]  # An array or None, and how many of its axes follow the batch.

@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from array_api_compat import array_namespace, device
 
 from jsampler._core import host, limits
 from jsampler._ops import rows
 from jsampler._ops.arguments import FrontEnd
+from jsampler._ops.libraries import array_namespace, device
 
 
 def _check_shapes(logits: Any, tokens: Any, ends: Any, probs: Any, bonus: Any) -> None:

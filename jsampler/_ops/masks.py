@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from array_api_compat import array_namespace
-
 from jsampler._core import limits
 from jsampler._ops import rows
 from jsampler._ops.arguments import FrontEnd, check_bits, dtype_name, id_rows, per_request, text_and_drafts, with_drafts
+from jsampler._ops.libraries import array_namespace
 
 
 def narrowed(mask: Any, allowed: Any) -> Any:

@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from array_api_compat import array_namespace
-
 from jsampler._core import axes
 from jsampler._ops import rows
 from jsampler._ops.arguments import FrontEnd, Shape
+from jsampler._ops.libraries import array_namespace
 from pallas_kernels.spec.options import Status
 
 NO_FILTERS = {"top_k": None, "top_p": None, "min_p": None, "top_n_sigma": None}

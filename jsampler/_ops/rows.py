@@ -6,33 +6,33 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from array_api_compat import array_namespace, device, is_torch_array
 
 from jsampler._core import bits
+from jsampler._ops.libraries import array_namespace, device, is_tensor
 
 
 def take(x: Any, places: Any) -> Any:
     """`x` at `places`, with broadcasting. A place past either end reads the entry at that end."""
     places = places.clip(0, x.shape[-1] - 1)[(None,) * (x.ndim - places.ndim)]
-    if is_torch_array(x):
+    if is_tensor(x):
         return x.take_along_dim(places, -1)
     return jnp.take_along_axis(x, places, -1, mode="promise_in_bounds")
 
 
 def softmax(x: Any) -> Any:
-    return x.softmax(-1) if is_torch_array(x) else jax.nn.softmax(x)
+    return x.softmax(-1) if is_tensor(x) else jax.nn.softmax(x)
 
 
 def suffix_min(x: Any) -> Any:
     """The least entry from each place on."""
-    if is_torch_array(x):
+    if is_tensor(x):
         return x.flip(-1).cummin(-1).values.flip(-1)
     return jax.lax.cummin(x, x.ndim - 1, reverse=True)
 
 
 def scatter_max(size: int, places: Any, values: Any) -> Any:
     """The largest of the `values` at each place in [0, size), or -1. Values at the place `size` are dropped."""
-    if is_torch_array(values):
+    if is_tensor(values):
         start = values.new_full((*values.shape[:-1], size + 1), -1)
         return start.scatter_reduce(-1, places, values, "amax")[..., :size]
     return bits.scatter(jnp.full((*values.shape[:-1], size), -1, values.dtype), places, values, "max")
@@ -40,7 +40,7 @@ def scatter_max(size: int, places: Any, values: Any) -> Any:
 
 def counts(ids: Any, size: int) -> Any:
     """Int32 `[..., size]`: how often each id in [0, size) occurs."""
-    if is_torch_array(ids):
+    if is_tensor(ids):
         is_valid = (ids >= 0) & (ids < size)
         ones = is_valid.int()
         return ones.new_zeros((*ids.shape[:-1], size)).scatter_add(-1, ids * is_valid, ones)
@@ -49,7 +49,7 @@ def counts(ids: Any, size: int) -> Any:
 
 def pack(flags: Any) -> Any:
     """Bools as int32 words of bits. PyTorch does not fuse the steps, so it works on bytes to save memory."""
-    if not is_torch_array(flags):
+    if not is_tensor(flags):
         return bits.pack(flags)
     xp = array_namespace(flags)
     padding = flags.new_zeros((*flags.shape[:-1], -flags.shape[-1] % 32))
@@ -63,7 +63,7 @@ def as_flags(mask: Any, size: int) -> Any:
     xp = array_namespace(mask)
     if mask.dtype == xp.bool:
         return mask[..., :size]
-    if not is_torch_array(mask):
+    if not is_tensor(mask):
         return bits.unpack(mask, size)
     as_bytes = mask.reshape(-1).contiguous().view(xp.uint8).reshape(*mask.shape[:-1], 4 * mask.shape[-1], 1)
     return (as_bytes & _bits_of_a_byte(mask)).flatten(-2)[..., :size] != 0

@@ -112,6 +112,7 @@ def test_a_planted_difference_in_the_kernels_is_reported(tmp_path, capsys):
     assert "kernels against XLA: 2 draws DIFFER" in capsys.readouterr().out
 
 
+@pytest.mark.thorough
 def test_a_planted_difference_in_a_route_is_reported(capsys):
     jt = pytest.importorskip("jsampler.torch")
     sample = jt.sample

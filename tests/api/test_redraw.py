@@ -79,6 +79,7 @@ def test_a_growing_window_compiles_nothing_within_a_bucket():
     assert events == []
 
 
+@pytest.mark.thorough
 def test_pytorch_needs_a_position_beside_a_seed_and_is_fresh_without_one():
     torch, jt = pytest.importorskip("torch"), pytest.importorskip("jsampler.torch")
     logits, recent, params = torch.zeros(8, 300), torch.zeros(8, 1, dtype=torch.int64), jt.SamplingParams(top_k=1)

@@ -113,6 +113,7 @@ def test_dry_with_windows_and_breakers_of_several_tokens(api):
     assert np.any(expected, 1).sum() > 10
 
 
+@pytest.mark.thorough
 def test_the_forms_of_breakers(api):
     text = [1, 2, 3, 4, 1, 2, 3]  # 4 would repeat three tokens.
 
@@ -177,6 +178,23 @@ def test_each_slot_sees_its_own_request_and_the_drafts_before_it(api):
         seen = [*text[i], *drafts[i, :slot]]
         np.testing.assert_array_equal(allowed_by(api, bits)[i, slot], mask[i] & (repeats(seen) < sizes[i] - 1))
         np.testing.assert_allclose(bias[i, slot], dry(seen, i + 1, 1.75, 1, ()), rtol=1e-6)
+
+
+@pytest.mark.thorough
+def test_verified_drafts_get_the_penalty_after_the_soft_cap(api):
+    """The draft 1 would repeat 0, 1. Under the cap, its lead of 60 is 0.1, which the penalty of 1 undoes."""
+    text, drafts, logits = [[0, 1, 2]] * 2, np.array([[0, 1], [3, 1]]), np.zeros((2, 3, VOCAB), "f4")
+    logits[0, 0, 0] = logits[1, 0, 3] = logits[:, 1:, 1] = 120
+    logits[:, 1:, 4] = 60
+    losses = [[dry([*text[i], *drafts[i, :j]], 1.0, 1.75, 1, ()) for j in range(3)] for i in range(2)]
+    after, before = 20 * np.tanh(logits / 20) + losses, 20 * np.tanh((logits + losses) / 20)
+    assert after.argmax(-1)[0, :2].tolist() == [0, 4] and before.argmax(-1)[0, :2].tolist() == [0, 1]
+
+    bias = api.dry_bias(text, VOCAB, multiplier=1.0, allowed_length=1, draft_tokens=api.array(drafts))
+    key = jax.random.key(0) if isinstance(bias, jax.Array) else 0
+    params = api.SamplingParams(temperature=0.0, soft_cap=20.0)
+    result = api.rejection_sample(key, api.array(logits), api.array(drafts), None, params, position=0, bias=bias)
+    assert api.host(result.tokens).tolist() == [[0, 4, -1], after.argmax(-1)[1].tolist()]
 
 
 @pytest.mark.thorough

@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from array_api_compat import array_namespace
-
 from jsampler._ops import rows
 from jsampler._ops.arguments import Argument, FrontEnd, Shape
+from jsampler._ops.libraries import array_namespace
 
 
 def _is_id(item: Any) -> bool:

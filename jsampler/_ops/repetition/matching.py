@@ -5,9 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from array_api_compat import array_namespace
-
 from jsampler._ops import rows
+from jsampler._ops.libraries import array_namespace
 
 GROWTH = 8  # Of the length up to which matches are known, in each round.
 

@@ -6,11 +6,11 @@ import math
 from typing import Any
 
 import numpy as np
-from array_api_compat import array_namespace
 
 from jsampler._core import host, limits
 from jsampler._ops import rows
 from jsampler._ops.arguments import Argument, FrontEnd, id_rows, per_request, text_and_drafts, with_drafts
+from jsampler._ops.libraries import array_namespace
 from jsampler._ops.masks import narrowed
 from jsampler._ops.repetition import breakers as breaking
 from jsampler._ops.repetition import matching

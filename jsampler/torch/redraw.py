@@ -54,7 +54,7 @@ def sample_with_redraw(
     Returns:
       The final `tokens`, and the `status` of the first draw.
     """
-    seed, position = seeds.resolve(seed, position, logits, slots)
+    seed, position = seeds.resolve(seed, position, logits)
     arrays: dict[str, Any] = {"position": position, "history": history, "bias": bias, "mask": mask, "slots": slots}
     static: dict[str, Any] = {"vocab_size": vocab_size, "noise_dtype": noise_dtype, "implementation": implementation}
     first = sample(seed, logits, params, order=order, truncate=truncate, **arrays, **static)

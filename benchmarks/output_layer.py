@@ -13,7 +13,7 @@ from absl import app, flags
 import jsampler.torch as jt
 from benchmarks import cases, reporting, timing
 
-_PARTS = flags.DEFINE_list("parts", ["tokens", "speed"], "What to run.")
+_PARTS = flags.DEFINE_list("parts", ["tokens", "speed", "refresh"], "What to run.")
 _MODELS = flags.DEFINE_list(
     "models", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"], "Names or folders."
 )
@@ -47,12 +47,13 @@ def real_layer(name: str) -> tuple[jt.OutputLayer, torch.Tensor]:
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
     tokenizer.pad_token, head, states = tokenizer.eos_token, model.to(_DEVICE).get_output_embeddings(), []
     head.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0][:, -1].bfloat16()))
+    torch.manual_seed(0)
     model.generate(
         **tokenizer(_OPENINGS, return_tensors="pt", padding=True).to(_DEVICE), min_new_tokens=128, max_new_tokens=128,
-        logits_processor=[jt.LogitsProcessor(0, _SETTINGS["temperature"])],
+        do_sample=True, temperature=cases.TEMPERATURE, top_k=0, top_p=1.0,
     )  # fmt: skip
     hidden = torch.stack(states, 1)
-    return jt.prepare_output_layer(head.weight.bfloat16(), examples=hidden[:2]), hidden[2:].flatten(0, 1)
+    return jt.prepare_output_layer(head.weight.detach().bfloat16(), examples=hidden[:2]), hidden[2:].flatten(0, 1)
 
 
 def random_layer(depth: int, alike: bool = False) -> tuple[jt.OutputLayer, torch.Tensor]:
@@ -69,7 +70,7 @@ def _beyond_rounding(seed: int, logits: Any, params: jt.SamplingParams, ours: An
     step = _ROUNDING * (ours != theirs)
     nudged[rows, ours] += step
     nudged[rows, theirs] -= step
-    return int((ours != jt.sample(seed, nudged, params).tokens).sum())
+    return int((ours != jt.sample(seed, nudged, params, position=0).tokens).sum())
 
 
 def tokens() -> Iterator[dict[str, Any]]:
@@ -79,12 +80,13 @@ def tokens() -> Iterator[dict[str, Any]]:
         differ, beyond, counts, vocab = 0, 0, [], len(layer.weight)
         for seed in range(-(-_DRAWS.value // (_BATCH * len(_SETTINGS)))):
             states, logits = batches[seed % len(batches)]
-            ours = jt.sample_from_hidden(seed, states, layer, params, screen=True).tokens
-            theirs = jt.sample(seed, logits, params).tokens
+            ours = jt.sample_from_hidden(seed, states, layer, params, position=0, screen=True).tokens
+            theirs = jt.sample(seed, logits, params, position=0).tokens
             if count := int((ours != theirs).sum()):
                 differ, beyond = differ + count, beyond + _beyond_rounding(seed, logits, params, ours, theirs)
             if seed < len(batches):
-                counts.append(jt.unpack_mask(jt.screen_candidates(seed, states, layer, params), vocab).sum(-1))
+                candidates = jt.screen_candidates(seed, states, layer, params, position=0)
+                counts.append(jt.unpack_mask(candidates, vocab).sum(-1))
         left = torch.cat(counts).float()
         yield {
             "model": name, "setting": setting, "draws": (seed + 1) * _BATCH, "differ": differ,
@@ -96,8 +98,8 @@ def tokens() -> Iterator[dict[str, Any]]:
 def _draw(side: str, states: Any, layer: jt.OutputLayer, params: jt.SamplingParams, seed: int) -> Any:
     hidden = states[seed % len(states)]
     if side == "bfloat16 logits":  # As an engine does it today. Their rounding changes some tokens.
-        return jt.sample(seed, hidden @ layer.weight.T, params).tokens
-    return jt.sample_from_hidden(seed, hidden, layer, params, screen=_SCREENS[side]).tokens
+        return jt.sample(seed, hidden @ layer.weight.T, params, position=0).tokens
+    return jt.sample_from_hidden(seed, hidden, layer, params, position=0, screen=_SCREENS[side]).tokens
 
 
 def speed() -> Iterator[dict[str, Any]]:
@@ -123,8 +125,19 @@ def speed() -> Iterator[dict[str, Any]]:
             yield row
 
 
+def _refresh(layer: jt.OutputLayer, _: int) -> torch.Tensor:
+    return jt.output_layer.refresh_output_layer(layer).quantised.rows
+
+
+def refresh() -> Iterator[dict[str, Any]]:
+    for depth in _DEPTHS.value:
+        call = functools.partial(_refresh, random_layer(int(depth))[0])
+        yield {"layer": f"random, H={depth}", "refresh, wall us": timing.wall_time(call, 2)}
+
+
 def main(_: list[str]) -> None:
-    reporting.report([row for part in _PARTS.value for row in {"tokens": tokens, "speed": speed}[part]()])
+    parts = {"tokens": tokens, "speed": speed, "refresh": refresh}
+    reporting.report([row for part in _PARTS.value for row in parts[part]()])
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from jsampler.output_layer import (
     OutputLayer,
     choose_screen,
     prepare_output_layer,
+    refresh_output_layer,
     sample_from_hidden,
     screen_candidates,
 )
@@ -52,6 +53,7 @@ __all__ = [
     "process_logits",
     "random_sample",
     "redraw_logits",
+    "refresh_output_layer",
     "rejection_sample",
     "sample",
     "sample_from_hidden",

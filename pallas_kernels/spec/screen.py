@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Generic, NamedTuple, TypeVar
-
-A = TypeVar("A")
+from typing import Any, NamedTuple
 
 MAX_DEPTH = 2**14  # The largest H.
 DEPTH_STEP = 128  # H is padded to a multiple of this.
@@ -14,9 +12,9 @@ TINY_NORM = 2.0**-40  # No norm counts as less, which covers whatever underflows
 HUGE_NORM = 2.0**40  # A larger one counts as infinite, so no sum that is bounded can overflow.
 
 
-class Quantised(NamedTuple, Generic[A]):
-    """What the screen adds to an output layer. Hp is the padded H."""
+class Quantised(NamedTuple):
+    """Pickles of version 0.1 name this class. `jsampler._ops.output_layer.migration` replaces it as they open."""
 
-    weights: A  # int8 [V, Hp]: the rows less their mean, with the columns scaled.
-    rows: A  # float32 [V, 4]: the step, and the radius for each unit of a state's norm and of its step; then 0.
-    columns: A  # float32 [2, Hp]: the inverse of each column's scale, and the scaled mean row.
+    weights: Any
+    rows: Any
+    columns: Any

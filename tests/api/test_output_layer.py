@@ -1,6 +1,10 @@
 """Drawing from hidden states gives what `sample` gives on the exact logits, whatever the layer."""
 
+import doctest
 import functools
+import inspect
+import pathlib
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +13,14 @@ import pytest
 
 import jsampler
 from jsampler import SamplingParams, Status
-from jsampler._calls import screening
-from jsampler.output_layer import _backend
+from jsampler._ops.output_layer import quantising
+from jsampler._ops.output_layer.choice import Settings
+from jsampler.output_layer import _Steps
 from tests.cases import assert_same, mixed_batch, thorough
 
 KEY = np.array([0, 3], np.uint32)
+CHECKSUMS = [6777982, 7180622]  # Worked out in Python's own integers. Stored layers depend on them.
+RELEASED = pathlib.Path(__file__).with_name("output_layers")  # As commit 7d5667b stored them, fresh and stale.
 
 
 def ordinary(rng, vocab, depth, rows):
@@ -61,12 +68,24 @@ def make(kind, vocab, depth, rows, dtype=np.float32, bias=False):
     return jsampler.prepare_output_layer(weight, bias=added, examples=hidden if kind is ordinary else None), hidden
 
 
+def steps(layer, hidden, implementation):
+    return _Steps(
+        hidden, layer, SamplingParams(), Settings(None, "vllm", None, None, False, None, True, "f4", implementation)
+    )
+
+
+def summed_logits(layer, hidden, implementation):
+    """As the rescoring sums them. No row of these layers has changed, and none may seem to have."""
+    everything = jsampler.pack_mask(np.ones((len(hidden), len(layer.weight)), bool))
+    logits, changed = steps(layer, hidden, implementation).rescore(everything)
+    assert not np.asarray(changed).any()
+    return np.asarray(logits)
+
+
 def escapes(layer, hidden, implementation):
     """How many logits lie outside their bounds, in float64 or as float32 sums give them."""
-    backend = _backend(hidden, layer, {"implementation": implementation})
-    lower, upper = map(np.asarray, screening.bounds(backend, hidden, layer.quantised, layer.bias))
-    everything = jsampler.pack_mask(np.ones(lower.shape, bool))
-    summed = np.asarray(screening.rescore(backend, hidden, layer.weight, layer.bias, everything))
+    lower, upper = map(np.asarray, steps(layer, hidden, implementation).bounds())
+    summed = summed_logits(layer, hidden, implementation)
     exact = hidden.astype("f8") @ np.asarray(layer.weight).astype("f8").T
     exact += 0 if layer.bias is None else np.asarray(layer.bias).astype("f8")
     return sum(((x < lower) | (x > upper) | (np.isnan(x) & (upper < np.inf))).sum() for x in (exact, summed))
@@ -120,8 +139,7 @@ def test_the_result_is_that_of_sample(implementation, kind, vocab, extras, optio
     hidden[0, 3], hidden[1] = np.nan, 0
     options = dict(position=batch.positions, implementation=implementation, **batch.options, **options)
     with jax.enable_x64("noise_dtype" in options):
-        everything = jsampler.pack_mask(np.ones((32, vocab), bool))
-        logits = screening.rescore(_backend(hidden, layer, options), hidden, layer.weight, layer.bias, everything)
+        logits = summed_logits(layer, hidden, implementation)
         ours = jsampler.sample_from_hidden(batch.keys, hidden, layer, batch.params, screen=True, **options)
         assert_same(ours, jsampler.sample(batch.keys, logits, batch.params, **options))
     assert ours.status[0] & Status.NON_FINITE
@@ -188,6 +206,10 @@ def draw(hidden=WEIGHT, **options):
     return jsampler.sample_from_hidden(KEY, hidden, jsampler.prepare_output_layer(WEIGHT), **options)
 
 
+def changed(**fields):
+    return jsampler.prepare_output_layer(WEIGHT)._replace(**fields)
+
+
 BAD_CALLS = {
     "weight must be finite, but row 2 is not": lambda: jsampler.prepare_output_layer([[0.0], [1.0], [np.inf]]),
     "examples must be finite": lambda: jsampler.prepare_output_layer(WEIGHT, examples=WEIGHT * np.nan),
@@ -200,6 +222,14 @@ BAD_CALLS = {
     "layer must come from prepare_output_layer": lambda: jsampler.sample_from_hidden(KEY, WEIGHT, WEIGHT),
     "the screen cannot run: logprobs_mode='raw_logprobs'": lambda: draw(screen=True, num_logprobs=1),
     "unexpected keyword argument 'top_k'": lambda: draw(screen=True, top_k=1),
+    "unexpected keyword argument 'maks'": lambda: jsampler.screen_candidates(KEY, WEIGHT, None, maks=None),
+    "unexpected keyword argument 'oder'": lambda: jsampler.choose_screen(WEIGHT, None, oder="joint"),
+    "implementation must be one of": lambda: jsampler.choose_screen(
+        WEIGHT, changed(), implementation="palas", num_logprobs=1
+    ),
+    r"changed its shape to \(4, 3\)": lambda: jsampler.screen_candidates(KEY, WEIGHT, changed(weight=WEIGHT[1:])),
+    r"changed its shape to \(3, 5\)": lambda: jsampler.refresh_output_layer(changed(weight=WEIGHT.T)),
+    r"bias must have shape \(5,\), got \(3,\)": lambda: jsampler.choose_screen(WEIGHT, changed(bias=WEIGHT[0])),
 }
 
 
@@ -220,7 +250,107 @@ def test_a_first_exact_round_leaves_fewer_tokens_and_changes_none(implementation
         return left, jsampler.sample_from_hidden(*arguments, screen=True, **options)
 
     tight, ours = run()
-    monkeypatch.setattr("jsampler._core.screening._DEEP", 4096)
+    monkeypatch.setattr("jsampler._ops.output_layer.choice._DEEP", 4096)
     loose, expected = run()
     assert_same(ours, expected)
     assert tight < loose or kind is extreme
+
+
+def test_every_call_takes_the_keywords_of_sample():
+    def keywords(function):
+        named = inspect.signature(function).parameters.values()
+        return {x.name: (x.default, x.annotation) for x in named if x.kind is x.KEYWORD_ONLY and x.name != "screen"}
+
+    for module in (jsampler, pytest.importorskip("jsampler.torch")):
+        for function in (module.sample_from_hidden, module.screen_candidates, module.choose_screen):
+            assert keywords(function) == keywords(module.sample), function
+
+
+@pytest.mark.thorough
+def test_the_examples_in_the_docstrings():
+    failed, attempted = doctest.testmod(jsampler.output_layer)
+    assert attempted and not failed
+
+
+def exact_tokens(hidden, layer, params=jsampler.params.DEFAULT_PARAMS, **options):
+    logits = hidden.astype("f8") @ np.asarray(layer.weight).astype("f8").T
+    logits += 0 if layer.bias is None else np.asarray(layer.bias).astype("f8")
+    return jsampler.sample(KEY, logits.astype("f4"), params, **options).tokens
+
+
+def one_step_in_each_row(weight):
+    """The smallest update of a whole layer: the last bit of one weight in each row."""
+    bits = np.array(weight).view(f"u{weight.dtype.itemsize}")
+    bits[np.arange(len(bits)), np.arange(len(bits)) % bits.shape[1]] ^= 1
+    return bits.view(weight.dtype)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "depth"), [(jnp.bfloat16, 21), *thorough((np.float16, 2100), (np.float32, 3072), (jnp.bfloat16, 4096))]
+)
+def test_a_stale_layer_is_flagged_until_it_is_refreshed(implementation, dtype, depth):
+    (layer, hidden), params = make(ordinary, 100, depth, 6, dtype, bias=True), SamplingParams(top_k=3)
+    options = dict(mask=np.arange(100) % 7 > 0, implementation=implementation)
+    hidden[0, 0] = np.nan
+    draw = jax.jit(lambda layer: jsampler.sample_from_hidden(KEY, hidden, layer, params, screen=True, **options))
+    usual = np.array([Status.NON_FINITE | Status.EMPTY, 0, 0, 0, 0, 0])
+    for weight in (one_step_in_each_row(layer.weight), np.asarray(layer.weight)[::-1]):
+        stale = layer._replace(weight=jnp.asarray(weight))
+        np.testing.assert_array_equal(draw(stale).status, usual | Status.STALE)
+    left = jsampler.screen_candidates(KEY, hidden, stale, params, **options)
+    assert (np.asarray(jsampler.unpack_mask(left, 100)) == options["mask"]).all()
+    for fresh in (jsampler.refresh_output_layer(stale), layer._replace(bias=-9 * layer.bias)):
+        np.testing.assert_array_equal(draw(fresh).status, usual)
+        np.testing.assert_array_equal(draw(fresh).tokens, exact_tokens(hidden, fresh, params, mask=options["mask"]))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("two_rounds", [False, True])
+def test_one_changed_token_flags_the_rows_that_need_it(implementation, monkeypatch, two_rounds):
+    """In a first exact round, its new logit would raise the floor above every bound, and leave no token to check."""
+    monkeypatch.setattr("jsampler._ops.output_layer.choice.tightens", lambda *_: two_rounds)
+    weight, hidden = np.tile(np.eye(4, dtype="f4"), (5000, 1)) / 2, 9 * np.eye(4, dtype="f4")
+    weight[[5, 10, 19_999, 12_340]] *= 2
+    layer = jsampler.prepare_output_layer(weight.copy())
+    weight[19_999] *= 9
+    drawn = jsampler.sample_from_hidden(
+        KEY, hidden, layer._replace(weight=weight), SamplingParams(top_k=1), screen=True, implementation=implementation
+    )
+    assert drawn.status.tolist() == [0, 0, 0, Status.STALE] and drawn.tokens.tolist() == [12_340, 5, 10, 19_999]
+
+
+@pytest.mark.thorough
+def test_a_refresh_under_jit_takes_weights_that_are_not_finite(implementation):
+    layer, hidden = make(ordinary, 100, 16, 3, jnp.bfloat16)
+    wide = (np.asarray(layer.weight, "f4") * 1.001)[::-1].copy()
+    wide[7, 2] = np.nan
+    layer = jax.jit(lambda x: jsampler.refresh_output_layer(layer._replace(weight=x.astype(jnp.bfloat16))))(wide)
+    drawn = jsampler.sample_from_hidden(KEY, hidden, layer, screen=True, implementation=implementation)
+    assert drawn.status.tolist() == [Status.NON_FINITE] * 3 and (drawn.tokens == exact_tokens(hidden, layer)).all()
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16, np.float32])
+def test_the_checksum_sees_changes_that_a_plain_sum_would_not(dtype):
+    """A sound checksum of 23 bits fails this for fewer than 1 seed in 500."""
+    weight = np.random.default_rng(0).normal(size=(2000, 64)).astype(dtype)
+    signs = np.resize(np.array([1, -1], dtype), 64)
+    edits = [-weight, weight * signs, weight * -signs, weight + weight, np.roll(weight, 1, 1), np.roll(weight, 8, 1)]
+    for edited in (*edits, one_step_in_each_row(weight)):
+        assert (quantising.checksums(jnp, edited) != quantising.checksums(jnp, weight)).all()
+
+
+def test_a_stored_checksum_keeps_its_value():
+    assert quantising.checksums(jnp, np.arange(24, dtype="f4").reshape(2, 12) / 7).tolist() == CHECKSUMS
+
+
+@pytest.mark.thorough
+def test_a_pickle_of_the_release_opens_and_works():
+    stored = pickle.loads((RELEASED / "jax.pickle").read_bytes())
+    hidden, layer, stale = stored["hidden"], stored["layer"], stored["changed"]
+    assert type(layer) is jsampler.OutputLayer and (stale.weight == -layer.weight).all()
+    for opened, tokens in ((layer, stored["tokens"]), (stale, exact_tokens(hidden, stale).tolist())):
+        drawn = jsampler.sample_from_hidden(KEY, hidden, opened, screen=True)
+        assert drawn.tokens.tolist() == tokens and not drawn.status.any()
+    today = pickle.loads(pickle.dumps(layer._replace(weight=stale.weight)))
+    assert (jsampler.sample_from_hidden(KEY, hidden, today, screen=True).status == Status.STALE).all()

@@ -4,13 +4,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from pallas_kernels.spec.screen import DEPTH_STEP, HUGE_NORM, LOW_PLANE, MOST, TINY_NORM, Quantised
+from pallas_kernels.spec import checksum
+from pallas_kernels.spec.screen import DEPTH_STEP, HUGE_NORM, LOW_PLANE, MOST, TINY_NORM
+
+A = TypeVar("A")
 
 _CHUNK = 2**24  # Elements that are widened at once.
 _EXACT_DEPTH = 1024  # Float32 adds this many products of int8 values exactly.
 _WIDEST_SCALE = 2.0**10
+
+
+class Quantised(NamedTuple, Generic[A]):
+    """What the screen adds to an output layer. Hp is the padded H."""
+
+    weights: A  # int8 [V, Hp]: the rows less their mean, with the columns scaled.
+    rows: A  # float32 [V, 4]: the step, the radius for each unit of a state's norm and of its step, and the checksum.
+    columns: A  # float32 [2, Hp]: the inverse of each column's scale, and the scaled mean row.
 
 
 def _wide(xp: Any, x: Any) -> Any:
@@ -32,13 +43,17 @@ def _norms(xp: Any, x: Any) -> Any:
     return xp.sqrt((x * x).sum(axis=-1))
 
 
-def _mean_row(xp: Any, name: str, rows: Any) -> Any:
-    total, first = 0, 0
-    for part in chunks(xp, rows):
-        if not (finite := xp.isfinite(part).all(axis=1)).all():
-            raise ValueError(f"{name} must be finite, but row {first + finite.tolist().index(False)} is not")
-        total, first = total + (part / len(rows)).sum(axis=0), first + len(part)
-    return total
+def checksums(xp: Any, weight: Any) -> Any:
+    """A float32 for each row, which depends on every bit of it."""
+    runs = _padded(xp, _wide(xp, weight)).view(xp.int32).reshape(len(weight), -1, checksum.RUN)
+    starts = checksum.RUN * (xp.cumsum(xp.ones_like(runs[:1, :, 0]), 1, dtype=xp.int32) - 1)
+    terms = checksum.term([runs[..., i] for i in range(checksum.RUN)], starts)
+    return _wide(xp, checksum.shortened(terms.sum(axis=1, dtype=xp.int32)))
+
+
+def _mean_row(xp: Any, weight: Any) -> Any:
+    """Any row would give true bounds, so a weight that is not finite counts as 0."""
+    return sum((xp.where(xp.isfinite(part), part, 0) / len(weight)).sum(axis=0) for part in chunks(xp, weight))
 
 
 def _column_scales(xp: Any, weight: Any, mean: Any, examples: Any) -> Any:
@@ -59,17 +74,36 @@ def _quantise_rows(xp: Any, part: Any, mean: Any, scales: Any) -> tuple[Any, Any
     rounding = (depth + 32) * 2.0**-23
     by_norm = (_norms(xp, centred - rounded) + rounding * size) * (1 + 2 * rounding) + TINY_NORM
     by_step = _norms(xp, rounded) * (math.sqrt(depth) / 250)
-    numbers = steps, xp.where(size < HUGE_NORM, by_norm, math.inf), by_step, xp.zeros_like(steps)
+    numbers = steps, xp.where(size < HUGE_NORM, by_norm, math.inf), by_step, checksums(xp, part)
     return _padded(xp, xp.asarray(whole, dtype=xp.int8)), xp.stack(numbers, axis=1)
 
 
+def _all_rows(xp: Any, weight: Any, mean: Any, scales: Any) -> list[Any]:
+    parts = [_quantise_rows(xp, part, mean, scales) for part in chunks(xp, weight)]
+    return [xp.concatenate(field) for field in zip(*parts, strict=True)]
+
+
 def quantise(xp: Any, weight: Any, examples: Any) -> Quantised[Any]:
-    mean = _mean_row(xp, "weight", weight)
-    if examples is not None:
-        _mean_row(xp, "examples", examples)
-    scales = _column_scales(xp, weight, mean, examples)
-    weights, rows = zip(*[_quantise_rows(xp, part, mean, scales) for part in chunks(xp, weight)], strict=True)
-    return Quantised(xp.concatenate(weights), xp.concatenate(rows), _padded(xp, xp.stack([1 / scales, mean * scales])))
+    mean = _mean_row(xp, weight)
+    scales = _column_scales(xp, weight, mean, None if examples is None else examples.reshape(-1, weight.shape[1]))
+    weights, rows = _all_rows(xp, weight, mean, scales)
+    return Quantised(weights, rows, _padded(xp, xp.stack([1 / scales, mean * scales])))
+
+
+def requantise(xp: Any, weight: Any, old: Quantised[Any], *, in_place: bool) -> Quantised[Any]:
+    """A copy of `weight` with the column scales of `old`. In place, it holds one chunk of rows at a time."""
+    inverse = old.columns[0, : weight.shape[1]]
+    mean, scales = _mean_row(xp, weight), 1 / inverse
+    columns = _padded(xp, xp.stack([inverse, mean * scales]))
+    if not in_place:
+        weights, rows = _all_rows(xp, weight, mean, scales)
+        return Quantised(weights, rows, columns)
+    old.columns[:], first = columns, 0
+    for part in chunks(xp, weight):
+        span = slice(first, first + len(part))
+        old.weights[span], old.rows[span] = _quantise_rows(xp, part, mean, scales)
+        first = span.stop
+    return old
 
 
 def bounds(xp: Any, hidden: Any, layer: Quantised[Any], bias: Any) -> tuple[Any, Any]:

@@ -29,7 +29,6 @@ def serve(folder, options):
 @pytest.fixture(scope="module")
 def stock(tmp_path_factory):
     results = serve(tmp_path_factory.mktemp("stock"), {})
-    assert results["calls"] == {}
     texts = [answer["text"] for answer in results["greedy"].values()]
     assert texts.count(texts[0]) == 1, "each option must change the text"
     return results["greedy"]
@@ -42,7 +41,8 @@ def stock(tmp_path_factory):
 )
 def test_greedy_output_is_stock_and_a_seed_fixes_the_text(stock, options, tmp_path):
     results = serve(tmp_path, {**PLUG_IN, **options})
-    assert set(results["calls"]) == ({"sample", "rejection_sample"} if options else {"sample"})
+    assert results["fused_steps"] > 0
+    assert results["handed_back_steps"] == results["flagged_rows"] == results["compilations"] == 0
     for name, expected in stock.items():
         assert results["greedy"][name]["tokens"] == expected["tokens"], name
         for ours, theirs in zip(results["greedy"][name]["logprobs"], expected["logprobs"], strict=True):

@@ -47,4 +47,5 @@ def install():
     _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
     torch.ops._C.init_cpu_memory_env = lambda *_: None
     topk_topp_sampler.HAS_TRITON = False  # The interpreter cannot run this kernel. vLLM then sorts in PyTorch.
+    topk_topp_sampler.apply_top_k_top_p_cpu = topk_topp_sampler.apply_top_k_top_p_pytorch  # From 0.36 it is in C++.
     logits.libdevice = types.SimpleNamespace(isnan=lambda x: x != x)  # Nor has it libdevice.

@@ -1,6 +1,5 @@
 """Starts one vLLM engine on the CPU and saves what it writes: `python -m tests.engines.vllm_serve OUT OPTIONS`."""
 
-import collections
 import json
 import os
 import pathlib
@@ -24,15 +23,9 @@ GREEDY = {
 def main(out, options):
     vllm_on_cpu.install()
     import huggingface_hub
+    import jax
     import vllm
     from vllm.sampling_params import StructuredOutputsParams
-
-    import jsampler.torch as jt
-
-    calls = collections.Counter()
-
-    def count(name, function):
-        setattr(jt, name, lambda **arguments: calls.update([name]) or function(**arguments))
 
     (folder,) = {os.path.dirname(huggingface_hub.hf_hub_download(MODEL, name)) for name in FILES}
     engine = vllm.LLM(
@@ -40,8 +33,8 @@ def main(out, options):
         kv_cache_memory_bytes=2**27, compilation_config={"custom_ops": ["none"]},
         kernel_config={"enable_jit_warmup": False}, **options,
     )  # fmt: skip
-    count("sample", jt.sample)
-    count("rejection_sample", jt.rejection_sample)
+    compiled = []
+    jax.monitoring.register_event_duration_secs_listener(lambda event, *_, **__: compiled.append(event))
 
     def write(*requests):
         params = [vllm.SamplingParams(max_tokens=6, **request) for request in requests]
@@ -64,7 +57,9 @@ def main(out, options):
     }
     if "worker_extension_cls" in options:
         results.update(alone=write(seeded), batch=write(dict(seeded, seed=6), seeded, dict(logit_bias={5: 1.0})))
-    pathlib.Path(out).write_text(json.dumps({**results, "calls": calls}))
+        results.update(engine.collective_rpc("jsampler_stats")[0])
+    results["compilations"] = sum(event.endswith("backend_compile_duration") for event in compiled)
+    pathlib.Path(out).write_text(json.dumps(results))
 
 
 if __name__ == "__main__":

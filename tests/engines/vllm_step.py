@@ -17,11 +17,24 @@ VOCAB, STEPS, PROMPT = 200, 2, [3, 5, 8, 31]
 
 
 class Steps:
-    def __init__(self, requests, *, stock=False, method="standard", device="cpu", **options):
+    def __init__(
+        self,
+        requests,
+        *,
+        stock=False,
+        method="standard",
+        device="cpu",
+        size=8,
+        draft_logits=None,
+        draft_scale=None,
+        **options,
+    ):
         """`requests` are the arguments of each `SamplingParams`. vLLM gives them slots from the last one down."""
-        self.device, size = torch.device(device), len(requests) + 1
+        self.device, size, self.draft_logits = torch.device(device), max(len(requests) + 1, size), draft_logits
         self.state = RequestState(size, 64, 4 * size, STEPS, VOCAB, self.device)
-        config = SimpleNamespace(reasoning_config=None)
+        config = SimpleNamespace(
+            reasoning_config=None, speculative_config=SimpleNamespace(draft_temperature_scale=draft_scale)
+        )
         self.sampler = Sampler(
             config, size, VOCAB, self.device, self.state, num_speculative_tokens=STEPS + 1, **options
         )
@@ -33,7 +46,7 @@ class Steps:
         self.verifier = RejectionSampler(self.sampler, speculation, self.device)
         if not stock:
             plugin.Sampler.adopt(self.sampler)
-            plugin.RejectionSampler.adopt(self.verifier)
+            plugin.RejectionSampler.adopt(self.verifier, draft_logits)
         self.texts = {}
         for name, request in enumerate(requests):
             self.add(str(name), request)
@@ -51,11 +64,11 @@ class Steps:
         self.state.prefill_len.np[:] = 0  # vLLM verifies no draft in the step that ends a prefill.
         self.state.prefill_len.copy_to_uva()
 
-    def step(self, logits, drafts=None, draft_logits=None, *, commit=True):
+    def step(self, logits, drafts=None, *, commit=True):
         """`logits` are flat: for each request a row, and one more for each of its drafts."""
         batch = self.batch(drafts or [[]] * len(self.texts))
         logits = logits.to(self.device, copy=True)
-        output = self.verifier(logits, batch, draft_logits) if drafts else self.sampler(logits, batch)
+        output = self.verifier(logits, batch, self.draft_logits) if drafts else self.sampler(logits, batch)
         if commit:
             post_update(
                 batch.idx_mapping, self.state.num_computed_tokens.gpu, self.state.last_sampled_tokens,
@@ -71,13 +84,13 @@ class Steps:
             return torch.tensor(np.asarray(values), dtype=dtype, device=self.device)
 
         texts, widths = list(self.texts.values()), [len(row) + 1 for row in drafts]
-        slots = np.array([self.state.req_id_to_index[name] for name in self.texts], np.int32)
+        slots = np.array([self.state.req_id_to_index[name] for name in self.texts], np.int64)
         starts, local = np.cumsum([0, *widths], dtype=np.int32), np.concatenate([np.arange(n) for n in widths])
         lengths = np.array([len(text) for text in texts])
         dummy = InputBatch.make_dummy(len(texts), len(local), InputBuffers(len(texts), len(local), self.device))
         return dataclasses.replace(
-            dummy, req_ids=list(self.texts), idx_mapping=tensor(slots), idx_mapping_np=slots,
-            expanded_idx_mapping=tensor(slots.repeat(widths)), expanded_local_pos=tensor(local),
+            dummy, req_ids=list(self.texts), idx_mapping=tensor(slots, torch.int64), idx_mapping_np=slots,
+            expanded_idx_mapping=tensor(slots.repeat(widths), torch.int64), expanded_local_pos=tensor(local),
             cu_num_logits=tensor(starts), cu_num_logits_np=starts, query_start_loc=tensor(starts),
             logits_indices=tensor(range(len(local)), torch.int64),
             positions=tensor(lengths.repeat(widths) - 1 + local, torch.int64),

@@ -2,75 +2,123 @@
 
 from __future__ import annotations
 
-import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from vllm.triton_utils import tl, triton
+from vllm.utils.torch_utils import async_tensor_h2d
 
-import jsampler.torch as jt
+from jsampler.engines.vllm import triton_kernels
+
+_PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
+_REALS = ("temperature", "top_p", "min_p", *_PENALTIES, "draft_temperature")
 
 
-@triton.jit
-def _mark_output(slots, marked, prompt_len, total_len, tokens, tokens_stride, seen, seen_stride):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202
-    slot = tl.load(slots + tl.program_id(0)).to(tl.int64)
-    index, end = tl.maximum(tl.load(marked + slot), tl.load(prompt_len + slot)), tl.load(total_len + slot)
-    while index < end:
-        token = tl.load(tokens + slot * tokens_stride + index)
-        tl.atomic_or(seen + slot * seen_stride + (token >> 5), 1 << (token & 31))
-        index += 1
-    tl.store(marked + slot, end)
+class Constraints(NamedTuple):
+    """What `triton_kernels.constrain` reads of a slot, in this order."""
+
+    arrival: int  # Tells a request from the earlier ones in its slot.
+    prompt_len: int
+    penalised: int
+    num_biases: int
+    num_allowed: int
+    num_bad_words: int
+    num_stops: int
+    min_len: int
+    has_grammar: int
+
+
+def _fields(table: Any, slots: int, int64: Any, float32: Any) -> dict[str, Any]:
+    """The parts of one int32 array, which is a NumPy array or a tensor."""
+    seeds, top_k, reals = 2 * slots, 3 * slots, (3 + len(_REALS)) * slots
+    return {
+        "key": table[:seeds].view(int64),
+        "top_k": table[seeds:top_k],
+        **dict(zip(_REALS, table[top_k:reals].view(float32).reshape(-1, slots), strict=True)),
+        "constraints": table[reals:].reshape(slots, -1),
+    }
 
 
 class Slots:
-    """vLLM keeps the parameters in host memory. These copies on the device change only when requests arrive."""
+    """vLLM keeps the parameters in host memory. One copy brings them to the device, whenever requests arrive."""
 
     def __init__(self, sampler: Any) -> None:
-        self._states, self._penalties, self._requests = (
-            sampler.sampling_states, sampler.penalties_state, sampler.req_states,
-        )  # fmt: skip
-        self._arrived: list[int] = []
-        self._marked = torch.zeros(self._requests.max_num_reqs, dtype=torch.int32, device=self._requests.device)
-        self._history = jt.History(
-            self._penalties.output_bin_counts, self._penalties.prompt_bin_mask, None, None, self._requests.vocab_size
+        self._states, self._requests = sampler.sampling_states, sampler.req_states
+        self._biases, self._penalties, self._bad_words = sampler.logits_processors[:3]
+        slots, device = self._requests.max_num_reqs, self._requests.device
+        self._host_table = np.zeros((3 + len(_REALS) + len(Constraints._fields)) * slots, np.int32)
+        self._table = torch.zeros(len(self._host_table), dtype=torch.int32, device=device)
+        self._host = _fields(self._host_table, slots, np.int64, np.float32)
+        self._host["top_p"][:] = self._host["repetition_penalty"][:] = 1
+        self._device = _fields(self._table, slots, torch.int64, torch.float32)
+        self._marked = torch.zeros((slots, 2), dtype=torch.int32, device=device)  # An arrival, and a length of text.
+        self.temperature, self.draft_temperature = self._device["temperature"], self._device["draft_temperature"]
+        self.upload()
+
+    def add(self, slot: int) -> bool:
+        """Takes the request that vLLM has just put into `slot`. Returns whether it needs the `adjusted` operands."""
+        states, biases, host = self._states, self._biases, self._host
+        host["key"][slot] = states.seeds.np[slot]
+        host["top_k"][slot] = states.top_k.np[slot] % self._requests.vocab_size  # The whole vocabulary means none.
+        for name in ("temperature", "top_p", "min_p"):
+            host[name][slot] = getattr(states, name).np[slot]
+        for name in _PENALTIES:
+            host[name][slot] = getattr(self._penalties, name).np[slot]
+        # Before 0.36, drafts are drawn at the target's temperature.
+        host["draft_temperature"][slot] = getattr(states, "draft_temperature", states.temperature).np[slot]
+        host["constraints"][slot] = constraints = Constraints(
+            arrival=(int(host["constraints"][slot, 0]) + 1) % 2**31,
+            prompt_len=self._requests.prompt_len.np[slot],
+            penalised=self._penalties.use_penalty[slot],
+            num_biases=biases.num_logit_bias.np[slot],
+            num_allowed=biases.num_allowed_token_ids.np[slot],
+            num_bad_words=self._bad_words.num_bad_words.np[slot],
+            num_stops=biases.num_stop_token_ids.np[slot],
+            min_len=biases.min_lens.np[slot],
+            has_grammar=biases.restore_when_all_masked.np[slot],
         )
-        self._upload()
+        return bool(constraints.penalised or constraints.num_bad_words or biases.use_logit_bias[slot])
 
-    def add(self, slot: int) -> None:
-        self._arrived.append(slot)
+    def upload(self) -> None:
+        async_tensor_h2d(self._host_table, out=self._table)
 
-    def refresh(self) -> None:
-        if self._arrived:
-            self._marked.index_fill_(0, self._to_device(np.array(self._arrived, np.int64)), 0)
-            self._arrived.clear()
-            self._upload()
+    def plain(self) -> dict[str, Any]:
+        """The operands of requests with no penalty, bias or ban."""
+        filters = {name: self._device[name] for name in ("key", "temperature", "top_k", "top_p", "min_p")}
+        return filters | dict(zip(_PENALTIES, (1.0, 0.0, 0.0), strict=True))
 
-    def operands(self, slots: Tensor, host_slots: np.ndarray, *, penalise: bool) -> dict[str, Any]:
-        """The arguments that `sample` and `rejection_sample` take for these slots."""
-        shared = {"seed": self._seeds, "slots": slots, "truncate": bool(self._truncates[host_slots].any())}
-        if not (penalise and self._penalties.use_penalty[host_slots].any()):
-            return {**shared, "params": self._unpenalised}
-        # `History.seen` covers the output too. vLLM penalises the union of the two, so the new bits change nothing.
-        requests, seen = self._requests, self._penalties.prompt_bin_mask
-        tokens = requests.all_token_ids.gpu
-        _mark_output[(len(host_slots),)](
-            slots, self._marked, requests.prompt_len.gpu, requests.total_len.gpu, tokens, tokens.stride(0), seen,
-            seen.stride(0), num_warps=1,
+    def adjusted(self, width: int) -> dict[str, Any]:
+        """The operands of any requests, for logits of that width. A step adds its `masks`."""
+        penalties, num_words = self._penalties, -(-width // 32)
+        if (missing := width - penalties.output_bin_counts.shape[1]) > 0:
+            # Such logits can give a token past `vocab_size`, which vLLM would count in the next slot's row.
+            missing_words = num_words - penalties.prompt_bin_mask.shape[1]
+            penalties.output_bin_counts = torch.nn.functional.pad(penalties.output_bin_counts, (0, missing))
+            penalties.prompt_bin_mask = torch.nn.functional.pad(penalties.prompt_bin_mask, (0, missing_words))
+        return self.plain() | {
+            **{name: self._device[name] for name in _PENALTIES},
+            "counts": penalties.output_bin_counts[:, :width],
+            "seen": penalties.prompt_bin_mask[:, :num_words],
+            "bias_ids": self._biases.logit_bias_token_ids.gpu,
+            "bias_values": self._biases.logit_bias.gpu,
+        }
+
+    def masks(self, rows: dict[str, Any], logits: Tensor, width: int) -> Tensor:
+        """The bits of what allowed ids, `min_tokens` and bad words leave to each of a step's `rows`.
+
+        It also brings the `adjusted` operands up to date. `logits` are read only for a request that has a grammar.
+        """
+        slots, biases, words = rows["slots"], self._biases, self._bad_words
+        target_rows, drafts = rows.get("target_rows", slots), rows.get("draft_tokens", slots)
+        masks = slots.new_empty((*target_rows.shape, -(-width // 32)))
+        text, seen = self._requests.all_token_ids.gpu, self._penalties.prompt_bin_mask
+        lists = biases.logit_bias_token_ids.gpu, biases.allowed_token_ids.gpu, biases.stop_token_ids.gpu
+        offsets, word_tokens = words.bad_word_offsets.gpu, words.bad_word_token_ids.gpu
+        triton_kernels.constrain[tuple(target_rows.shape)](
+            masks, width, slots, rows["position"], drafts, logits, logits.stride(0), target_rows,
+            self._device["constraints"], self._marked, text, text.stride(0), self._requests.total_len.gpu, seen,
+            seen.stride(0), *lists, offsets, offsets.stride(0), word_tokens, word_tokens.stride(0),
+            *(table.shape[1] for table in lists),
         )  # fmt: skip
-        return {**shared, "params": self._penalised, "history": self._history}
-
-    def _upload(self) -> None:
-        states, penalties = self._states, self._penalties
-        top_k = np.where(states.top_k.np < self._requests.vocab_size, states.top_k.np, 0)
-        self._truncates = (top_k > 0) | (states.top_p.np < 1) | (states.min_p.np > 0)
-        fields = ("repetition_penalty", "frequency_penalty", "presence_penalty")
-        columns = [states.temperature, states.top_p, states.min_p, *(getattr(penalties, name) for name in fields)]
-        self.temperature, top_p, min_p, *amounts = self._to_device(np.stack([column.np for column in columns]))
-        self._seeds = self._to_device(states.seeds.np.copy())
-        self._unpenalised = jt.SamplingParams(self.temperature, self._to_device(top_k), top_p, min_p)
-        self._penalised = dataclasses.replace(self._unpenalised, **dict(zip(fields, amounts, strict=True)))
-
-    def _to_device(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self._requests.device, non_blocking=True)
+        return masks

@@ -7,6 +7,7 @@ import numpy as np
 
 SAMPLE, DRAFT, ACCEPT, RECOVER, REDRAW = 1, 2, 3, 4, 5
 TINY = np.finfo(np.float32).tiny
+LOWEST = [-65504.0, -(2 - 2.0**-7) * 2.0**127, -(2 - 2.0**-23) * 2.0**127]  # Of float16, bfloat16 and float32.
 
 
 def threefry(key, x0, x1):
@@ -66,7 +67,9 @@ class Row:
         self.size = size = r.vocab_size or len(logits)
         x = np.asarray(logits, np.float64)[:size]
         if 0 < r.soft_cap < np.inf:
+            x = np.where(np.isin(x, LOWEST), -np.inf, x)
             x = np.where(np.isfinite(x), r.soft_cap * np.tanh(x / r.soft_cap), x)
+        self.counted = x[np.isfinite(x) & ~np.isin(x, LOWEST) & (True if mask is None else mask[:size])]
         self.raw = np.nan_to_num(x, nan=-np.inf, posinf=np.inf, neginf=-np.inf)
         x = x + (0 if r.bias is None else r.bias[:size])
         text = [(t, False) for t in r.prompt if 0 <= t < size] + [(t, True) for t in r.output if 0 <= t < size]
@@ -120,10 +123,10 @@ class Row:
             self.close |= bool((np.abs(gaps) < 5e-7).any())
             return kept[: 1 + (gaps < 0).sum()]
 
-        if r.top_n_sigma > 0:
-            x = self.x[kept]
-            gaps = x - x.max() + r.top_n_sigma * x.std()
-            self.close |= bool(((np.abs(gaps) < 1e-5 * x.std()) & (x < x.max())).any())
+        if r.top_n_sigma > 0 and self.counted.size:
+            x, deviation = self.x[kept], self.counted.std()
+            gaps = x - x.max() + r.top_n_sigma * deviation
+            self.close |= bool(((np.abs(gaps) < 1e-5 * deviation) & (x < x.max())).any())
             kept = kept[gaps >= 0]
         steps = {"vllm": (min_p, top_k, top_p), "joint": (top_p, top_k, min_p)}.get(r.order, (top_k, top_p, min_p))
         for step in steps:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jsampler.xla import normaliser, order
+from jsampler.xla.derivatives import known
 from jsampler.xla.logprobs import pick
 from jsampler.xla.normaliser import Normaliser, bounded
 from jsampler.xla.processing import as_flags, processed_logits
@@ -36,17 +37,6 @@ class _Sums(NamedTuple):
     mass: jax.Array
     moment: jax.Array | None
     fault: jax.Array  # NaN in a bad row and 0 in the others, as a value and as a gradient. It stands in for a status.
-
-
-@jax.custom_jvp
-def _known(value: jax.Array, formula: jax.Array) -> jax.Array:
-    """`value`, with every derivative of `formula`, which equals it. XLA never computes `formula` itself."""
-    return value
-
-
-@_known.defjvp
-def _(primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-    return _known(*primals), tangents[1]
 
 
 class _Softmax:
@@ -155,7 +145,7 @@ def _score(problem: Problem) -> Results[jax.Array]:
     values = _Sums(reported, row.mass, row.moment, jnp.where(bad, jnp.nan, jnp.zeros_like(row.mass)))
     # The backward pass starts again from the logits, so nothing as large as they are waits for it.
     formulas = jax.checkpoint(softmax.formulas, prevent_cse=False)(row, bad)
-    sums = jax.tree.map(_known, values, jax.lax.psum(formulas, split.axes) if split.axes else formulas)
+    sums = jax.tree.map(known, values, jax.lax.psum(formulas, split.axes) if split.axes else formulas)
 
     log_mass, mean = jnp.log(sums.mass), (0 if row.moment is None else row.moment) / row.mass
     gate = jnp.where(softmax.is_certain(row) | (row.top == jnp.inf), 0, 1) + values.fault

@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 
 from jsampler.xla.order import Cut, select
-from jsampler.xla.processing import Rules
+from jsampler.xla.processing import Rules, unadjusted_logits
 from jsampler.xla.reductions import any_at_all, sums_before
 from jsampler.xla.rows import Rows
 from jsampler.xla.shard import Candidates, Shard, log_weights
 from jsampler.xla.split import Split
 from pallas_kernels.spec.options import UNLIMITED, Options
+from pallas_kernels.spec.soft_cap import counts_in_deviation
 
 
 def num_candidates(options: Options) -> int:
@@ -32,11 +33,13 @@ def _min_p_cut(top: jax.Array, rules: Rules, options: Options) -> Cut:
 
 
 def within_sigmas(shard: Shard, split: Split, n_sigma: jax.Array) -> Cut:
-    x, n_sigma = jax.lax.stop_gradient((shard.values, n_sigma))
-    top, finite = split.gather(shard.top).max(0), jnp.isfinite(x)
-    below = jnp.where(finite, x - top[..., None], 0)
-    count, total = split.total((finite.sum(-1, jnp.int32), below.sum(-1)))
-    squares = split.total(jnp.where(finite, jnp.square(below - (total / count)[..., None]), 0).sum(-1))
+    """Distances are taken from the largest logit that counts, so an offset that all share costs no accuracy."""
+    x, n_sigma = jax.lax.stop_gradient((unadjusted_logits(shard.operands), n_sigma))
+    counted = counts_in_deviation(jnp, x)
+    tops, centres = split.gather((shard.top, jnp.where(counted, x, -jnp.inf).max(-1)))
+    top, below = tops.max(0), jnp.where(counted, x - centres.max(0)[..., None], 0)
+    count, total = split.total((counted.sum(-1, jnp.int32), below.sum(-1)))
+    squares = split.total(jnp.where(counted, jnp.square(below - (total / count)[..., None]), 0).sum(-1))
     return _within(top, jnp.where(n_sigma > 0, -n_sigma * jnp.sqrt(squares / count), -jnp.inf))
 
 

@@ -10,12 +10,13 @@ import jax.numpy as jnp
 
 from jsampler._core import bits
 from jsampler.xla.order import canonical
-from jsampler.xla.processing import Rules, processed_logits, with_safe_penalties
+from jsampler.xla.processing import Rules, processed_logits, unadjusted_logits, with_safe_penalties
 from jsampler.xla.split import Split
 from pallas_kernels.spec import noise
 from pallas_kernels.spec.noise import Purpose
 from pallas_kernels.spec.operands import Operands, Results
 from pallas_kernels.spec.options import Options
+from pallas_kernels.spec.soft_cap import counts_in_deviation
 
 
 def log_weights(operands: Operands[jax.Array], options: Options) -> jax.Array:
@@ -24,14 +25,18 @@ def log_weights(operands: Operands[jax.Array], options: Options) -> jax.Array:
     temperature, scale, min_p, k, p = (
         x[..., None] for x in (rules.temperature, rules.scale, rules.min_p, rules.k, rules.p)
     )
-    logits = canonical(processed_logits(with_safe_penalties(Split().localise(operands, options.vocab))))
+    local = with_safe_penalties(Split().localise(operands, options.vocab))
+    logits = canonical(processed_logits(local))
     order = jnp.argsort(logits, descending=True, stable=True)
     x = jnp.take_along_axis(logits, order, -1)
     top, place = x[..., :1], _indices(x)
     below_top = jnp.where(x == top, 0, x - top)
 
     if rules.n_sigma is not None:
-        reach = rules.n_sigma[..., None] * below_top.std(-1, keepdims=True, where=jnp.isfinite(x))
+        own = unadjusted_logits(local)
+        counted = counts_in_deviation(jnp, own)
+        own = own - own.max(-1, keepdims=True, where=counted, initial=-jnp.inf)
+        reach = rules.n_sigma[..., None] * own.std(-1, keepdims=True, where=counted)
         x = jnp.where((rules.n_sigma[..., None] > 0) & (below_top < -reach), -jnp.inf, x)
     min_p_last, whole_mass, unscaled = options.order
     by_min_p = below_top >= jnp.log(min_p) * (1 if unscaled else temperature)

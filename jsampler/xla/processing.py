@@ -9,10 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jsampler._core import bits
+from jsampler.xla.derivatives import known
 from jsampler.xla.paths import path_lengths, path_tokens
 from pallas_kernels.spec.operands import PENALTIES, Operands
 from pallas_kernels.spec.options import GREEDY_BELOW, UNLIMITED, Options
 from pallas_kernels.spec.record import Entry, Kind
+from pallas_kernels.spec.soft_cap import SoftCap
 
 _FLOAT32 = np.finfo(np.float32)
 
@@ -118,9 +120,18 @@ def is_adjusted(operands: Operands[jax.Array]) -> bool:
 
 
 def _capped(x: jax.Array, cap: jax.Array) -> jax.Array:
-    applies = (cap >= _FLOAT32.tiny) & (cap <= _FLOAT32.max) & jnp.isfinite(x)
-    cap = jnp.where(applies, cap, 1)
-    return jnp.where(applies, cap * jnp.tanh(jnp.where(applies, x, 0) / cap), x)
+    """`SoftCap`, with the derivatives of its formula. Float64 logits, which only XLA takes, get the formula itself."""
+    soft_cap = SoftCap(jnp, jax.lax.stop_gradient(cap))
+    x = soft_cap.with_bans(x)
+    applies = soft_cap.applies & jnp.isfinite(x)
+    cap = jnp.where(applies, cap, 1).astype(x.dtype)
+    formula = jnp.where(applies, cap * jnp.tanh(jnp.where(applies, x, 0) / cap), x)
+    return formula if x.dtype == jnp.float64 else known(soft_cap.squashed(jax.lax.stop_gradient(x)), formula)
+
+
+def unadjusted_logits(operands: Operands[jax.Array]) -> jax.Array:
+    """`processed_logits` with the soft cap and the mask alone, of which top-n-sigma takes its deviation."""
+    return processed_logits(operands.only(Operands.logits, Operands.soft_cap, Operands.mask, Operands.real))
 
 
 def processed_logits(operands: Operands[jax.Array]) -> jax.Array:

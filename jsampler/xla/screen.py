@@ -9,7 +9,7 @@ from jsampler._core import bits
 from jsampler.xla import order, race
 from jsampler.xla.filters import Filters
 from jsampler.xla.order import LAST_ID, Cut
-from jsampler.xla.processing import processed_logits
+from jsampler.xla.processing import processed_logits, unadjusted_logits
 from jsampler.xla.sampling import MakeShard, Problem
 from jsampler.xla.shard import log_weights
 from jsampler.xla.split import Split
@@ -17,12 +17,18 @@ from jsampler.xla.truncation import Truncation
 from pallas_kernels.spec.noise import GROUP
 from pallas_kernels.spec.operands import Operands, Results
 from pallas_kernels.spec.options import UNLIMITED, Options
+from pallas_kernels.spec.soft_cap import as_lower_bound, as_upper_bound
 
 
 def screen(operands: Operands[jax.Array], options: Options, split: Split, make_shard: MakeShard) -> Results[jax.Array]:
+    if operands.soft_cap is not None:
+        operands = operands.replace(
+            logits=as_lower_bound(jnp, operands.logits), upper=as_upper_bound(jnp, operands.upper)
+        )
     lower = Problem(operands, options, split, make_shard)
     rules, shard, top, shown = lower.rules, lower.shard, lower.rows.top, options.shown or 0
-    unchecked = processed_logits(lower.unfiltered.operands.replace(logits=operands.upper))
+    of_upper = lower.unfiltered.operands.replace(logits=operands.upper)
+    unchecked = processed_logits(of_upper)
     upper, one, keys = order.canonical(unchecked), jnp.ones_like(rules.p), shard.keys(options.purpose)
 
     first_k = rules._replace(k=jnp.maximum(rules.k, shown), p=one, min_p=0 * one)
@@ -38,5 +44,9 @@ def screen(operands: Operands[jax.Array], options: Options, split: Split, make_s
         best_case = log_weights(upper, top, rules.scale) + jnp.repeat(luck, GROUP, -1)[..., : shard.shape[-1]]
         stays &= (best_case >= score[..., None]) | has_filter[..., None]
     needs_all = ~jnp.isfinite(top) | ((rules.p < 1) & options.order.whole_mass)
-    needs_all |= rules.n_sigma is not None and rules.n_sigma > 0
-    return Results(kept=bits.pack(((stays | needs_all[..., None]) & (upper > -jnp.inf)) | jnp.isnan(unchecked)))
+    if rules.n_sigma is not None:
+        needs_all |= rules.n_sigma > 0
+    stays = ((stays | needs_all[..., None]) & (upper > -jnp.inf)) | jnp.isnan(unchecked)
+    if rules.n_sigma is not None:  # A token that a bias bans still counts in the deviation.
+        stays |= (rules.n_sigma > 0)[..., None] & (unadjusted_logits(of_upper) != -jnp.inf)
+    return Results(kept=bits.pack(stays))

@@ -83,7 +83,7 @@ class RowTask:
         elif options.order.unscaled:
             self.row.scan_scale = rules.scale
         if rules.n_sigma is not None:
-            self.row.spread = Spread(rules.n_sigma > 0)
+            self.row.spread = Spread(rules.n_sigma > 0, self.source.unadjusted())
         self.rows = [self.row]
         if options.reports("raw"):
             raw_weighs = sl.constant(True, BOOL) if options.reports("raw_logprobs") else None

@@ -1,16 +1,17 @@
 """From bounds on a row's logits to the tokens that can change what `sample` returns.
 
-Bias, penalties and masks never reverse two values of one token, so they carry bounds to bounds.
+The soft cap, bias, penalties and masks never reverse two values of one token, so they carry bounds to bounds.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 
 from pallas_kernels.block.layout import SMALL_K, ceil_div
 from pallas_kernels.block.planning import Plan
 from pallas_kernels.block.team import Team
-from pallas_kernels.block.tiles import local_group, own_tiles
+from pallas_kernels.block.tiles import Runs, Tile, local_group, own_tiles
 from pallas_kernels.launches.row_task import RowTask, launch_on_rows, write_bits
 from pallas_kernels.load.logits import RawLogits
 from pallas_kernels.load.request import draw_key
@@ -25,6 +26,7 @@ from pallas_kernels.simt.memory import ArraySpec
 from pallas_kernels.spec.noise import GROUP
 from pallas_kernels.spec.operands import Results
 from pallas_kernels.spec.options import UNLIMITED, Options
+from pallas_kernels.spec.soft_cap import as_lower_bound, as_upper_bound
 
 
 def _least_kept(task: RowTask, screens: Value) -> Value:
@@ -40,7 +42,8 @@ def _least_kept(task: RowTask, screens: Value) -> Value:
 
 
 def _screen(team: Team, request: Value, index: Value, options: Options) -> None:
-    operands, lower = team.operands, RawLogits(team, request, index, options.vocab).started()
+    operands, bounds = team.operands, functools.partial(RawLogits, team, request, index, options.vocab)
+    lower = bounds(loosen=functools.partial(as_lower_bound, sl)).started()
     noise = KeyedNoise(team, draw_key(operands, request, index, options.purpose), options.noise_dtype)
     task = RowTask(lower, options, exact=False)
     task.scan(noise.bound_tile)
@@ -55,10 +58,23 @@ def _screen(team: Team, request: Value, index: Value, options: Options) -> None:
             score.set(race.score.astype(F32))
     team.sync()  # No block may end while another reads its best tokens.
 
-    upper = task.source.over(RawLogits(team, request, index, options.vocab, operands.upper))
+    upper = task.source.over(bounds(operands.upper, functools.partial(as_upper_bound, sl)))
+    unadjusted = upper.unadjusted()
     is_real = sl.constant(True, BOOL) if operands.slots is None else operands.slots.item(request) >= 0
+
+    def read(tile: Tile) -> Runs:
+        """A token that a bias bans still counts in the deviation, so there it keeps its own logit."""
+        runs = upper.read_tile(tile)
+        if rules.n_sigma is None or unadjusted is None:
+            return runs
+        by_sigma = rules.n_sigma > 0
+        return [
+            [sl.where(by_sigma & (x == -math.inf), own, x) for x, own in zip(*pair, strict=True)]
+            for pair in zip(runs, unadjusted.read_tile(tile), strict=True)
+        ]
+
     for tile in own_tiles(team):
-        for start, values in zip(tile.starts, upper.read_tile(tile), strict=True):
+        for start, values in zip(tile.starts, read(tile), strict=True):
             needed = sl.flush(sl.maximum(least, race.needed(local_group(team, start)[0], score)))
             stays = [~(sl.flush(x) < needed) & is_real for x in values]  # NaN bounds nothing.
             write_bits(team.results.named["kept"].at(request, index), start, stays, team.layout.width)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import math
 from collections.abc import Callable
 from typing import Self
@@ -15,48 +16,51 @@ from pallas_kernels.load.adjustments import Adjustments
 from pallas_kernels.load.request import Penalties
 from pallas_kernels.load.source import Pending, Source, StoredLogits, TakeApart, end_at, stored_row
 from pallas_kernels.simt import language as sl
-from pallas_kernels.simt.language import F32, U32, Value, Var
+from pallas_kernels.simt.language import U32, Value, Var
 from pallas_kernels.simt.memory import Array
 from pallas_kernels.spec.noise import GROUP
+from pallas_kernels.spec.soft_cap import SoftCap
 
 _APART = 3  # Adjusted tokens that a lane loads at once. Few groups have more.
-_SERIES_UP_TO = 0.3
 
 Finish = Callable[[list[Value]], list[Value]]
+Step = Callable[[Value], Value]
+
+
+def _after(steps: list[Step], x: Value) -> Value:
+    for step in steps:
+        x = step(x)
+    return x
 
 
 def _masked(values: list[Value], flags: list[Value]) -> list[Value]:
     return [sl.where(keep, x, -math.inf) for keep, x in zip(flags, values, strict=True)]
 
 
-class _SoftCap:
-    """`c * tanh(x / c)` to a few roundings. The hardware's own tanh has only 11 bits."""
-
-    def __init__(self, cap: Value) -> None:
-        self._cap, self._inverse = cap, sl.where((cap >= sl.TINY) & (cap <= sl.LARGEST), 1 / cap, 0)
-
-    def __call__(self, x: Value) -> Value:
-        y = x * self._inverse
-        square, series = sl.minimum(y * y, _SERIES_UP_TO**2), sl.constant(62 / 2835, F32)
-        for coefficient in (-17 / 315, 2 / 15, -1 / 3, 1):  # This keeps an infinity, and every x if there is no cap.
-            series = sl.fma(series, square, sl.constant(coefficient, F32))
-        saturating = 1 - 2 * sl.fast_reciprocal(1 + sl.fast_exp2(y * (2 * sl.LOG2_E)))
-        is_large = (sl.absolute(y) > _SERIES_UP_TO) & (sl.absolute(x) < math.inf)
-        return sl.where(is_large, self._cap * saturating, x * series)
-
-
 class RawLogits(StoredLogits):
-    """One row of a request, after any soft cap. The latest tile is remembered, so that two rows share one read."""
+    """One row of a request, after any soft cap. The latest tile is remembered, so that two rows share one read.
 
-    def __init__(self, team: Team, request: Value, draft_index: Value, vocab: int, rows: Array | None = None) -> None:
+    A row of bounds on logits takes the step `loosen` before the cap.
+    """
+
+    def __init__(
+        self,
+        team: Team,
+        request: Value,
+        draft_index: Value,
+        vocab: int,
+        rows: Array | None = None,
+        loosen: Step = lambda x: x,
+    ) -> None:
         super().__init__(team, stored_row(team.operands, rows or team.operands.logits, request, draft_index), vocab)
         self.request, self.draft_index = request, draft_index
         self._latest: tuple[Tile, Runs] | None = None
-        self.cap = team.operands.soft_cap and _SoftCap(team.operands.soft_cap.item(request))
+        cap = team.operands.soft_cap and SoftCap(sl, team.operands.soft_cap.item(request))
+        self.steps: list[Step] = [loosen, cap.with_bans, cap.squashed] if cap else []
 
     def read(self, start: Value, count: int) -> Pending:
-        stored, cap = super().read(start, count), self.cap
-        return stored if cap is None else lambda: list(map(cap, stored()))
+        stored = super().read(start, count)
+        return lambda: [_after(self.steps, x) for x in stored()]
 
     def started(self) -> Self:
         """Sets the first loads going, so that they overlap whatever comes before the scan."""
@@ -95,15 +99,22 @@ class ProcessedLogits(Source):
         twin.raw = raw
         return twin
 
-    def before_cap(self) -> tuple[Source, Callable[[Value], Value]] | None:
-        """The row without its soft cap, and the cap, if the greatest capped value is always the cap of the greatest.
+    def unadjusted(self) -> ProcessedLogits | None:
+        """The row with its soft cap and its mask alone, or None if it has no other step."""
+        if not self._bias and not self._adjustments:
+            return None
+        twin = copy.copy(self)
+        twin._bias = twin._adjustments = None
+        return twin
 
-        Two 16-bit floats are too far apart for the cap's roundings to reverse them.
-        """
-        raw = copy.copy(self.raw)
-        cap, raw.cap = raw.cap, None
-        is_last = not self._bias and not self._adjustments
-        return (self.over(raw), cap) if cap and is_last and raw.pointer.dtype.itemsize == 2 else None
+    def before_cap(self) -> tuple[Source, Step] | None:
+        """The row without its soft cap, and the cap, if the greatest capped value is always the cap of the greatest."""
+        if not self.raw.steps or self.unadjusted():
+            return None
+        raw, steps = copy.copy(self.raw), self.raw.steps
+        early = 0 if raw.pointer.dtype.itemsize == 2 else -1  # Only float32 has finite values below a ban.
+        raw.steps = steps[:early]
+        return self.over(raw), functools.partial(_after, steps[early:])
 
     def anticipate(self, tile: Tile) -> None:
         self.raw.anticipate(tile)

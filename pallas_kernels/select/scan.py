@@ -63,8 +63,6 @@ class _Apart:
         row, self.used, top_before = self.row, True, self.top.get()
         (values,), _, best = clean([values], row.saw_non_finite)
         self.top.set(sl.maximum(top_before, best))
-        if row.spread:
-            row.spread.add(values, best)
         if row.weighs is not None:
             with sl.when(row.weighs):
                 rescaled = self._total * row.weights.sum([top_before], self.top)
@@ -89,10 +87,12 @@ class _Scanner:
     def read(self, tile: Tile) -> None:
         row, team, apart = self.row, self.team, _Apart(self.row)
         source, finish = row.scanned
+        if row.spread:
+            row.spread.read(tile)
         runs, maxima, best = clean(source.read_tile(tile, apart.add), row.saw_non_finite)
         if team.layout.resident:
             row.held = list(zip(tile.starts, runs, strict=True))
-        if row.spread:
+        if row.spread and not row.spread.source:
             row.spread.add([x for run in runs for x in run], best)
         of_group, best = finish(_group_maximum(team.lane, maxima)), finish(best)
         last = tile.starts[-1] + (RUN - 1)

@@ -55,7 +55,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "floor": np.floor, "abs": np.abs, "round": np.rint, "flush": _flush, "convert": lambda x: x,
     "popcount": np.bitwise_count, "clz": _leading_zeros, "opaque": lambda x: x,
     "exp2": lambda x: _flush(np.exp2(x)), "log2": lambda x: np.log2(_flush(x)), "reciprocal": np.reciprocal,
-    "fma": lambda a, b, c: a.astype(np.float64) * b + c,
+    "fma": lambda a, b, c: a.astype(np.float64) * b + c, "unfused_mul": np.multiply,
     "from_half": lambda x: x.astype(np.uint16).view(np.float16),
     "pack_float16": lambda *pair: _pack(np.float16, *pair), "pack_bfloat16": lambda *pair: _pack(jnp.bfloat16, *pair),
 }  # fmt: skip

@@ -127,7 +127,6 @@ def _unary(name: str) -> Callable[[Value], Value]:
 
 log, log1p, sqrt, floor, absolute = map(_unary, ("log", "log1p", "sqrt", "floor", "abs"))
 fast_exp2, fast_log2 = _unary("exp2"), _unary("log2")  # The hardware's float32 approximations, good to 2^-22.
-fast_reciprocal = _unary("reciprocal")
 flush = _unary("flush")  # Subnormals and -0.0 become 0.0.
 population, leading_zeros = _unary("popcount"), _unary("clz")
 
@@ -159,6 +158,15 @@ def opaque(x: Value) -> Value:
 
 def fma(a: Value, b: Value, c: Value) -> Value:
     return apply("fma", a.dtype, a, b, c)
+
+
+unfused_product = _binary("unfused_mul")  # Of float32. It is rounded even if a sum follows, which `*` may not be.
+reciprocal = _unary("reciprocal")  # Correctly rounded, if it and its float32 operand are normal numbers.
+
+
+def copysign(size: Value, sign: Value) -> Value:
+    """For float32 values."""
+    return ((size.view(U32) & 2**31 - 1) | (sign.view(U32) & 2**31)).view(F32)
 
 
 def rounded(x: Value, dtype: np.dtype) -> Value:

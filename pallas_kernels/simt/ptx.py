@@ -19,9 +19,12 @@ _FLOAT32 = {
     "max": "max.f32 $0, $1, $2;",
     "max_nan": "max.NaN.f32 $0, $1, $2;",
     "fma": "fma.rn.f32 $0, $1, $2, $3;",
+    "unfused_mul": "mul.rn.f32 $0, $1, $2;",
     "exp2": "ex2.approx.ftz.f32 $0, $1;",
     "log2": "lg2.approx.ftz.f32 $0, $1;",
-    "reciprocal": "rcp.approx.ftz.f32 $0, $1;",
+    # What `ptxas` makes of `rcp.rn`, less its branch for subnormal numbers, infinities and zero.
+    "reciprocal": "{ .reg .f32 rough, excess; rcp.approx.ftz.f32 rough, $1;"
+    " fma.rn.f32 excess, rough, $1, 0fBF800000; neg.f32 excess, excess; fma.rn.f32 $0, rough, excess, rough; }",
     "flush": "add.rn.ftz.f32 $0, $1, 0f00000000;",
     "pack_bfloat16": "cvt.rn.bf16x2.f32 $0, $2, $1;",
     "pack_float16": "cvt.rn.f16x2.f32 $0, $2, $1;",

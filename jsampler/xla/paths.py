@@ -5,8 +5,11 @@ from __future__ import annotations
 import jax
 import jax.numpy as jnp
 
+from jsampler._core import bits
 from jsampler.xla.groups import take
 from pallas_kernels.spec.operands import Operands
+
+_DRAFTS_AT_ONCE = 64
 
 
 class Tree:
@@ -28,12 +31,11 @@ class Tree:
             x = x + take(x, jump)
         return x
 
-    def paths(self) -> jax.Array:
-        """`[B, N, N - 1]`: the nodes after the root that lead to each node. Entries past its depth mean nothing."""
-        steps = self.depths[..., None] - 1 - jnp.arange(self.nodes.shape[1] - 1, dtype=jnp.int32)
-        nodes = jnp.broadcast_to(self.nodes[..., None], steps.shape)
+    def ancestors(self, steps: jax.Array) -> jax.Array:
+        """`[B, N, n]`: the nodes that are `steps` `[n]` above each node. Entries past its depth mean nothing."""
+        nodes = jnp.broadcast_to(self.nodes[..., None], (*self.nodes.shape, len(steps)))
         for bit, jump in enumerate(self._jumps):
-            nodes = jnp.where(steps >> bit & 1 == 1, take(jump[:, None], nodes), nodes)
+            nodes = jnp.where((steps >> bit & 1 == 1)[None, None], take(jump[:, None], nodes), nodes)
         return nodes
 
 
@@ -44,13 +46,31 @@ def path_lengths(operands: Operands[jax.Array]) -> jax.Array:
     return Tree(operands.parents).depths
 
 
-def path_tokens(operands: Operands[jax.Array]) -> jax.Array:
-    """`[B, T, T - 1]`, where the second axis may broadcast. Entries past a path's length mean nothing."""
+def latest_drafts(operands: Operands[jax.Array], count: int, skipped: jax.Array | int = 0) -> jax.Array:
+    """`[B, T, count]`: the drafts on each row's path, from the latest backwards, and then -1. There must be drafts."""
+    steps = jnp.arange(count, dtype=jnp.int32) + skipped
+    places = path_lengths(operands)[..., None] - 1 - steps[None, None]
     if operands.parents is not None:
-        return take(operands.node_tokens[:, None], Tree(operands.parents).paths())
-    if operands.draft_tokens is None:
-        return jnp.zeros((operands.shape[0], 1, 0), jnp.int32)
-    return operands.draft_tokens[:, None]
+        tokens = take(operands.node_tokens[:, None], Tree(operands.parents).ancestors(steps))
+    else:
+        assert operands.draft_tokens is not None
+        tokens = take(operands.draft_tokens[:, None], jnp.maximum(places, 0))
+    return jnp.where(places >= 0, tokens, -1)
+
+
+def with_drafts_counted(operands: Operands[jax.Array], counts: jax.Array) -> jax.Array:
+    """`counts` `[B, T, V]`, plus the drafts on each row's path. Long paths go in parts, or they would take T x T."""
+    longest = operands.shape[1] - 1
+    at_once = min(longest, _DRAFTS_AT_ONCE)
+
+    def add_part(part: jax.Array | int, counts: jax.Array) -> jax.Array:
+        return bits.scatter_add(counts, latest_drafts(operands, at_once, part * at_once), 1)
+
+    counts = add_part(0, counts)
+    if longest == at_once:
+        return counts
+    parts = (path_lengths(operands).max() + (at_once - 1)) // at_once
+    return jax.lax.fori_loop(jnp.int32(1), parts, add_part, counts)
 
 
 def is_stop(operands: Operands[jax.Array], tokens: jax.Array) -> jax.Array:

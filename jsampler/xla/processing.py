@@ -10,7 +10,7 @@ import numpy as np
 
 from jsampler._core import bits
 from jsampler.xla.derivatives import known
-from jsampler.xla.paths import path_lengths, path_tokens
+from jsampler.xla.paths import latest_drafts, path_lengths, with_drafts_counted
 from pallas_kernels.spec.operands import PENALTIES, Operands
 from pallas_kernels.spec.options import GREEDY_BELOW, UNLIMITED, Options
 from pallas_kernels.spec.record import Entry, Kind
@@ -92,25 +92,25 @@ def _history(operands: Operands[jax.Array], stored: jax.Array) -> tuple[jax.Arra
     """Which tokens were seen, and their counts in the output, at each row, once the drafts on its path are emitted."""
     _, rows, width = operands.logits.shape
     counts = jnp.broadcast_to(stored[:, None], (stored.shape[0], rows, width))
-    draft_index, drafts = path_lengths(operands)[..., None], path_tokens(operands)
     if operands.seen is not None:
         seen = as_flags(operands.seen, width)[:, None]
         if rows == 1:
             return seen, counts
-        emitted = jnp.arange(rows - 1, dtype=jnp.int32) < draft_index
-        counts = bits.scatter_add(counts, jnp.where(emitted, drafts, -1), 1)
+        counts = with_drafts_counted(operands, counts)
         return seen | (counts > 0), counts
 
     assert operands.recent is not None
-    window = operands.recent.shape[-1]
-    index = jnp.arange(window + rows - 1, dtype=jnp.int32)
-    text = jnp.concatenate([jnp.broadcast_to(operands.recent[:, None], (*drafts.shape[:2], window)), drafts], -1)
-    inside = (index >= draft_index) & (index < window + draft_index)
-    if rows > 1:
-        was_counted = (index >= window - operands.num_output[:, None, None]) & (index < window)
-        counts = bits.scatter_add(counts, jnp.where(inside & (index >= window), text, -1), 1)
-        counts = bits.scatter_add(counts, jnp.where(~inside & was_counted, text, -1), -1)
-    return bits.flags_at(jnp.where(inside, text, -1), width), counts
+    recent, window = operands.recent[:, None], operands.recent.shape[-1]
+    if rows == 1:
+        return bits.flags_at(recent, width), counts
+    index = jnp.arange(window, dtype=jnp.int32)[None, None]
+    pushed_out = index < path_lengths(operands)[..., None]
+    was_counted = index >= window - operands.num_output[:, None, None]
+    drafts = latest_drafts(operands, min(window, rows - 1))
+    counts = bits.scatter_add(counts, drafts, 1)
+    counts = bits.scatter_add(counts, jnp.where(pushed_out & was_counted, recent, -1), -1)
+    text = jnp.concatenate([jnp.where(pushed_out, -1, recent), drafts], -1)
+    return bits.flags_at(text, width), counts
 
 
 def is_adjusted(operands: Operands[jax.Array]) -> bool:

@@ -13,20 +13,26 @@ from pallas_kernels.spec.operands import Operands, Results
 from pallas_kernels.spec.options import Options, Status
 
 
+def _greatest_at(places: jax.Array, values: jax.Array, fill: int) -> jax.Array:
+    """`[B, N]`: at each place, the greatest of the `values` that `places` send there, or `fill`."""
+    requests = jax.lax.broadcasted_iota(jnp.int32, values.shape, 0)
+    return jnp.full_like(values, fill).at[requests, places].max(values, mode="promise_in_bounds")
+
+
 def verify_tree(
     operands: Operands[jax.Array], options: Options, split: Split, make_shard: MakeShard
 ) -> Results[jax.Array]:
     assert operands.parents is not None
     problem, tree = Problem(operands, options, split, make_shard), Tree(operands.parents)
-    drawn, index = problem.draw(), jnp.arange(operands.shape[1], dtype=jnp.int32)
+    drawn, count = problem.draw(), operands.shape[1]
+    index = jnp.arange(count, dtype=jnp.int32)[None]
     goes_on = (problem.rows.top > -jnp.inf) & ~is_stop(operands, drawn)
     matches = tree.attached & take(goes_on, tree.parents) & (take(drawn, tree.parents) == operands.node_tokens)
-    elder_siblings = (tree.parents[:, :, None] == tree.parents[:, None]) & (index < index[:, None])
-    chosen = matches & ~(elder_siblings & matches[:, None]).any(-1)
+    first_match = -_greatest_at(tree.parents, jnp.where(matches, -index, -count), -count)  # Among each one's children.
+    chosen = take(first_match, tree.parents) == index
     visited = tree.sum_along_paths(jnp.where(chosen, 0, jnp.int32(1))) == 0
 
-    at_depth = visited[:, None] & (tree.depths[:, None] == index[:, None])
-    tokens, nodes = (jnp.where(at_depth, x[:, None], -1).max(-1) for x in (drawn, tree.nodes))
+    tokens, nodes = (_greatest_at(tree.depths, jnp.where(visited, x, -1), -1) for x in (drawn, index))
     illegal = ~tree.attached & (operands.parents >= 0) & (index > 0)
     status = jnp.where(visited, problem.status(), 0) | jnp.where(illegal, jnp.int32(Status.BAD_PARAMS), 0)
     return Results(

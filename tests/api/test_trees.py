@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -81,6 +82,32 @@ def test_a_full_tree_gives_the_text_of_plain_sampling():
         last = jsampler.sample(keys, model[np.asarray(last)], params, history=history, position=7 + depth).tokens
         history = history.append(last)
         np.testing.assert_array_equal(result.tokens[:, depth], last)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("window", [None, 5, 100])
+def test_every_draft_of_a_long_path_is_counted(window):
+    """A frequency penalty makes the greedy text go round the vocabulary, and one draft left out would break it."""
+    count, logits, text = 200, np.linspace(0.5, 0, 7, dtype=np.float32), []
+    for _ in range(count):
+        text.append(oracle.Row(logits, oracle.Request(frequency_penalty=1, output=tuple(text), window=window)).order[0])
+    params = SamplingParams(0, frequency_penalty=1)
+    result = jsampler.verify_tree(
+        KEY, np.tile(logits, (1, count, 1)), [[0, *text[:-1]]], np.arange(count) - 1, params,
+        history=jsampler.History.from_tokens([[]], None, 7, window=window), implementation="xla",
+    )  # fmt: skip
+    assert result.tokens[0].tolist() == text
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("window", [None, 8])
+def test_xla_takes_memory_linear_in_the_nodes(window):
+    """One byte for each pair of nodes would be 8,192 for each node."""
+    count, history = 2**13, jsampler.History.from_tokens([[1]], None, 8, window=window)
+    by_node, logits = jax.ShapeDtypeStruct((1, count), "i4"), jax.ShapeDtypeStruct((1, count, 8), "f4")
+    verify = jax.jit(lambda *x, history: jsampler.verify_tree(*x, history=history, implementation="xla"))
+    compiled = verify.lower(KEY, logits, by_node, by_node, history=history).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 4096 * count
 
 
 def test_bad_parents_stops_and_slots(implementation):

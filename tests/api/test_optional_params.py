@@ -16,7 +16,7 @@ from tests.cases import OPTIONAL, assert_same, mixed_batch, thorough, with_draft
 
 KEY = np.array([0, 3], np.uint32)
 EVERYTHING = (*OPTIONAL, "history", "sparse", "bits")
-KEPT = dict(return_kept=True, num_logprobs=3)
+KEPT = dict(return_kept=True, num_logprobs=3, logprobs_mode="raw_logprobs")
 
 
 @pytest.mark.parametrize(
@@ -117,7 +117,8 @@ def test_a_trainer_replays_them(with_kept):
     def plain(x):
         return jax.nn.log_softmax(10 * jnp.tanh(x / 10), where=flags)[np.arange(3), drawn.tokens].sum()
 
-    ours = jax.value_and_grad(lambda x: jsampler.token_logprobs(x, drawn.tokens, params, kept=kept).sum())(logits)
+    options = dict(kept=kept, logprobs_mode="processed_logprobs")
+    ours = jax.value_and_grad(lambda x: jsampler.token_logprobs(x, drawn.tokens, params, **options).sum())(logits)
     jax.tree.map(lambda *x: np.testing.assert_allclose(*x, atol=1e-5), ours, jax.value_and_grad(plain)(logits))
 
 

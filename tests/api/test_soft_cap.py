@@ -193,8 +193,9 @@ def test_a_ban_has_no_logprob_and_no_gradient():
     jax.tree.map(lambda *x: np.testing.assert_allclose(*x, atol=1e-5), *results)
 
 
-@pytest.mark.parametrize("width", [300, *thorough(49_152)])
-@pytest.mark.parametrize("form", ["dense", *thorough("sparse")])
+@pytest.mark.thorough
+@pytest.mark.parametrize("width", [300, 49_152])
+@pytest.mark.parametrize("form", ["dense", "sparse"])
 def test_a_bias_does_not_count_in_the_deviation(implementation, width, form):
     logits = np.random.default_rng(0).normal(size=(4, width)).astype(F32)
     ids, amounts = logits.argsort()[:, -1:], np.array([[-1e30], [-np.inf], [0.5], [1e30]], F32)

@@ -102,8 +102,8 @@ def test_every_draft_of_a_long_path_is_counted(window):
 @pytest.mark.thorough
 @pytest.mark.parametrize("window", [None, 8])
 def test_xla_takes_memory_linear_in_the_nodes(window):
-    """One byte for each pair of nodes would be 8,192 for each node."""
-    count, history = 2**13, jsampler.History.from_tokens([[1]], None, 8, window=window)
+    """One int32 for each pair of nodes would be 8,192 bytes for each node."""
+    count, history = 2048, jsampler.History.from_tokens([[1]], None, 8, window=window)
     by_node, logits = jax.ShapeDtypeStruct((1, count), "i4"), jax.ShapeDtypeStruct((1, count, 8), "f4")
     verify = jax.jit(lambda *x, history: jsampler.verify_tree(*x, history=history, implementation="xla"))
     compiled = verify.lower(KEY, logits, by_node, by_node, history=history).compile()

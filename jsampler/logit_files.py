@@ -41,7 +41,7 @@ def _from_npy(path: pathlib.Path) -> dict[str, np.ndarray]:
 
 
 def _from_npz(path: pathlib.Path) -> dict[str, np.ndarray]:
-    with np.lib.npyio.NpzFile(path, allow_pickle=False) as archive:
+    with path.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as archive:
         return {name: x for name, x in archive.items() if isinstance(x, np.ndarray)}
 
 

@@ -39,7 +39,7 @@ def allowed_ids_mask(front: FrontEnd, ids: Any, vocab_size: int, mask: Any) -> A
 
 def _allowed_ids(vocab: int, ids: Any, mask: Any = None) -> Any:
     is_free = array_namespace(ids).all(ids < 0, axis=-1, keepdims=True)
-    return rows.pack(narrowed(mask, (rows.counts(ids, vocab) > 0) | is_free))
+    return rows.pack(narrowed(mask, rows.flags_at(ids, vocab) | is_free))
 
 
 def bad_words_mask(front: FrontEnd, tokens: Any, bad_words: Any, vocab_size: int, mask: Any, draft_tokens: Any) -> Any:
@@ -60,7 +60,7 @@ def _bad_words(vocab: int, bad_words: Any, mask: Any = None, **text: Any) -> Any
     last, before = words[..., 0], words[..., 1:]
     ending = rows.latest_first(with_drafts(vocab, **text), length)[..., None, :-1]
     is_due = xp.all((before < 0) | (before == ending), axis=-1)
-    return rows.pack(narrowed(mask, rows.counts(xp.where(is_due, last, -1), vocab) == 0))
+    return rows.pack(narrowed(mask, ~rows.flags_at(xp.where(is_due, last, -1), vocab)))
 
 
 def min_length_mask(front: FrontEnd, length: Any, min_length: Any, stop_ids: Any, vocab_size: int, mask: Any) -> Any:
@@ -78,6 +78,6 @@ def min_length_mask(front: FrontEnd, length: Any, min_length: Any, stop_ids: Any
 def _min_length(vocab: int, length: Any, min_length: Any, stop_ids: Any, mask: Any = None) -> Any:
     xp = array_namespace(stop_ids)
     is_long_enough = (length >= min_length)[..., None]
-    left = narrowed(mask, is_long_enough | (rows.counts(stop_ids, vocab) == 0))
+    left = narrowed(mask, is_long_enough | ~rows.flags_at(stop_ids, vocab))
     must_stop = ~xp.any(left, axis=-1, keepdims=True)
     return rows.pack(left | narrowed(mask, xp.broadcast_to(must_stop, left.shape)))

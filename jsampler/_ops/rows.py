@@ -15,7 +15,8 @@ def take(x: Any, places: Any) -> Any:
     """`x` at `places`, with broadcasting. A place past either end reads the entry at that end."""
     places = places.clip(0, x.shape[-1] - 1)[(None,) * (x.ndim - places.ndim)]
     if is_tensor(x):
-        return x.take_along_dim(places, -1)
+        batch = array_namespace(x).broadcast_shapes(x.shape[:-1], places.shape[:-1])
+        return x.expand(*batch, -1).gather(-1, places.expand(*batch, -1))
     return jnp.take_along_axis(x, places, -1, mode="promise_in_bounds")
 
 
@@ -45,6 +46,14 @@ def counts(ids: Any, size: int) -> Any:
         ones = is_valid.int()
         return ones.new_zeros((*ids.shape[:-1], size)).scatter_add(-1, ids * is_valid, ones)
     return bits.scatter_add(jnp.zeros((*ids.shape[:-1], size), jnp.int32), bits.valid_ids(ids, size), 1)
+
+
+def flags_at(ids: Any, size: int) -> Any:
+    """Bool `[..., size]`: whether each id in [0, size) occurs."""
+    if not is_tensor(ids):
+        return bits.flags_at(ids, size)
+    is_valid = (ids >= 0) & (ids < size)
+    return is_valid.new_zeros((*ids.shape[:-1], size + 1)).scatter(-1, ids.where(is_valid, size), True)[..., :size]
 
 
 def pack(flags: Any) -> Any:

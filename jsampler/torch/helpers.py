@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 import jsampler
+from jsampler._core import limits
 from jsampler._core.types import Flags, Integers
 from jsampler._ops import flat_drafts, masks
 from jsampler.results import PaddedDrafts
@@ -196,6 +197,7 @@ def exponential_noise(
     """
     front = InTorch(device, seed, position)
     seed, position = seeds.resolve(seed, position, torch.empty(0, device=front.device))
+    noise_type = limits.noise_type("dtype", dtype)
     given = {"seed": seed_of(seed), "position": number("position", position)}
     tensors = {name: front.array(name, x) for name, x in given.items() if isinstance(x, Tensor)}
 
@@ -203,7 +205,7 @@ def exponential_noise(
         with dlpack.on(front.device):
             arrays = given | {name: dlpack.to_jax(dlpack.lendable(x)) for name, x in zip(tensors, plain, strict=True)}
             key = jax.lax.bitcast_convert_type(jnp.asarray(arrays["seed"], jnp.int64), jnp.uint32)[..., ::-1]
-            noise = jsampler.exponential_noise(key, shape, position=arrays["position"], dtype=dtype)
+            noise = jsampler.exponential_noise(key, shape, position=arrays["position"], dtype=noise_type)
             with dlpack.borrowed([noise], front.device) as (borrowed,):
                 return (borrowed.clone(),)
 

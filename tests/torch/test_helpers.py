@@ -115,6 +115,16 @@ def test_they_never_read_a_value():
     assert [x.shape for x in every_helper(*arguments(0, "meta"))] == [x.shape for x in every_helper(*arguments(0))]
 
 
+@pytest.mark.parametrize("shape", [(0, 3), (2, 0)])
+def test_an_empty_batch_or_text_bans_nothing(shape):
+    text, everything = torch.zeros(shape, dtype=torch.int64), torch.ones(shape[0], VOCAB, dtype=torch.bool)
+    mask = jt.allowed_ids_mask(text, VOCAB, mask=jt.pack_mask(everything))
+    mask = jt.bad_words_mask(text, [], VOCAB, mask=jt.min_length_mask(0, 1, text, VOCAB, mask=mask))
+    mask = jt.no_repeat_ngram_mask(text, 2, VOCAB, mask=mask, exempt_ids=[])
+    assert torch.equal(jt.unpack_mask(mask, VOCAB), everything)
+    assert torch.equal(jt.dry_bias(text, VOCAB, multiplier=1, breakers=[[1, 2]]), torch.zeros(shape[0], VOCAB))
+
+
 def test_two_devices_are_refused():
     text, flags, _, _ = arguments(0)
     with pytest.raises(ValueError, match="mask is on meta, but the call is on cpu"):

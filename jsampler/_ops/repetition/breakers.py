@@ -54,7 +54,7 @@ def of_one_token(text: Any, breakers: Any, vocab: int) -> tuple[Any, Any]:
     """How many tokens of a text, latest first, come after its latest breaker; and which ids are breakers."""
     xp = array_namespace(text)
     size = text.shape[-1]
-    is_breaker = rows.counts(breakers, vocab) > 0
+    is_breaker = rows.flags_at(breakers, vocab)
     is_end = (text < 0) | rows.take(is_breaker, text)
     return xp.min(xp.where(is_end, rows.arange(size, text), size), axis=-1, keepdims=True), is_breaker
 
@@ -77,4 +77,4 @@ def of_sequences(text: Any, sequences: Any, vocab: int) -> tuple[Any, Any]:
     starts = xp.where(occurs, ends + lengths, size)
     starts_last = occurs & (starts == xp.min(starts, axis=-1, keepdims=True))
     reach = xp.min(xp.where(starts_last, ends, size), axis=-1, keepdims=True)
-    return reach, rows.counts(xp.where(lengths == 1, sequences[..., 0], -1), vocab) > 0
+    return reach, rows.flags_at(xp.where(lengths == 1, sequences[..., 0], -1), vocab)

@@ -94,7 +94,7 @@ def _no_repeat_ngram(
     size = ngram_size[..., None]
     allowed = (size <= 0) | (matching.longest_repeats(seen, vocab, longest_prefix) < size - 1)
     if exempt_ids is not None:
-        allowed = allowed | (rows.counts(exempt_ids, vocab) > 0)
+        allowed = allowed | rows.flags_at(exempt_ids, vocab)
     return rows.pack(narrowed(mask, allowed))
 
 

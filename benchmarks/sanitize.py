@@ -111,8 +111,8 @@ def _with_hostile_indices(x: np.ndarray, params: jsampler.SamplingParams, tables
     for name in ("transformers", "joint", "temperature_last"):
         yield f"slots, {name}", functools.partial(jsampler.draft, step=0, order=name), (keys, x[:, 0], params), tables
     rows = {"target_rows": wild[::-1], "draft_rows": wild[:, 1:], "draft_logits": flat, "stop_ids": wild}
-    rows["draft_temperature"] = params.temperature
-    yield "flat rows", jsampler.rejection_sample, (keys, flat, x[:, :1].argmax(-1), None, params), {**tables, **rows}
+    verify = functools.partial(jsampler.rejection_sample, draft_temperature=1.0)
+    yield "flat rows", verify, (keys, flat, x[:, :1].argmax(-1), None, params), {**tables, **rows}
     yield "tree", jsampler.verify_tree, (keys, x, x[:, ::-1].argmax(-1), wild, params), tables
 
 

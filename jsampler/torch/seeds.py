@@ -21,7 +21,7 @@ _UNCOUPLED = (
 
 def is_fresh(seed: Any) -> bool:
     """Whether the noise is to come from a PyTorch generator."""
-    return seed is None or (type(seed) is not int and isinstance(seed, torch.Generator))
+    return type(seed) not in (int, Tensor) and (seed is None or isinstance(seed, torch.Generator))
 
 
 def resolve(seed: Any, position: Any, like: Tensor) -> tuple[Any, Any]:

@@ -28,7 +28,7 @@ from pallas_kernels.spec.operands import Operands, Results
 
 def current(name: str, value: Any, beside: Tensor | None = None) -> Tensor:
     """The values that `value` has now, as a plain tensor without a gradient."""
-    tensor = plain(name, value)
+    tensor = plain(name, value.detach() if type(value) is torch.nn.Parameter else value)  # Which is quicker.
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
     if beside is not None and tensor.device != beside.device:

@@ -26,6 +26,7 @@ def _dot_and_checksum(weights: Pointer, state: Pointer, depth: int, lane: Value)
     """Both from one reading of the weights. Every lane gets the same bits."""
     runs = min(_RUNS_IN_FLIGHT, ceil_div(depth, 32 * checksum.RUN))
     total, terms = Var(0, F32), Var(0, U32)
+    lane = sl.opaque(lane)  # Or each run's offsets would be kept from token to token, in up to 30 registers.
     for first in sl.loop(0, depth, 32 * checksum.RUN * runs):
         starts = [first + (lane + 32 * i) * checksum.RUN for i in range(runs)]
         left, right = ([row.load_run(start, checksum.RUN, stop=depth) for start in starts] for row in (weights, state))

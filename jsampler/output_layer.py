@@ -297,7 +297,7 @@ class _Steps(steps.Steps):
         if not isinstance(params, SamplingParams):
             raise TypeError(f"params must be a SamplingParams, got {params!r}")
         self.hidden = host.operand(Operands.logits, hidden, "hidden")
-        self.axis_names = {"batch_axis_name": batch_axis_name, "vocab_axis_name": vocab_axis_name}
+        self.axis_names: dict[str, Any] = {"batch_axis_name": batch_axis_name, "vocab_axis_name": vocab_axis_name}
         super().__init__(self.hidden, layer.weight, layer.bias, layer.quantised, params, settings)
 
     @functools.cached_property

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from jsampler._core import limits
+from jsampler._core.types import Implementation
 from pallas_kernels.spec.options import ORDERS
 
 # Where the screen pays on an H100. It adds five launches, and saves a byte for each weight of two.
@@ -23,7 +24,7 @@ class Settings(NamedTuple):
     max_kept: int | None
     truncate: bool
     noise_dtype: Any
-    implementation: str | None
+    implementation: Implementation
 
 
 def shown(settings: Settings) -> int | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import math
-from typing import Any, ClassVar
+from typing import Any
 
 from jsampler._core import limits, required
 from jsampler._ops.output_layer import checks, choice
@@ -37,7 +37,7 @@ class Steps(abc.ABC):
     `inputs` are the operands of `sample`, without the logits. The products have one batch axis, as `states` has.
     """
 
-    xp: ClassVar[Any]
+    xp: Any
 
     def __init__(
         self, hidden: Any, weight: Any, bias: Any, quantised: Quantised[Any], params: Any, settings: Settings

@@ -60,7 +60,7 @@ def test_a_bad_call_is_named(message, options):
 
 
 def test_repeats_that_fit_two_leading_axes_are_refused():
-    with pytest.raises(ValueError, match=r"repeats with shape \(2,\) fits both"):
+    with pytest.raises(ValueError, match=r"repeats with shape \(2,\) fits more than one"):
         jsampler.redraw_logits(np.zeros((2, 2, 4), "f4"), np.zeros((2, 2, 1), int), repeats=[0, 1])
 
 

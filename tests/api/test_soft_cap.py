@@ -206,3 +206,11 @@ def test_a_bias_does_not_count_in_the_deviation(implementation, width, form):
     processed = logits.astype("f8") + dense
     expected = processed >= processed.max(-1, keepdims=True) - logits.std(-1, keepdims=True)
     np.testing.assert_array_equal(jsampler.unpack_mask(kept, width), expected)
+
+
+@pytest.mark.thorough
+def test_float64_logits_keep_their_precision():
+    logits = np.array([0.1, 40, -65504, np.finfo("f8").min])
+    with jax.enable_x64(True):
+        processed = jsampler.process_logits(logits, SamplingParams(soft_cap=30.0))
+    np.testing.assert_allclose(processed, [*30 * np.tanh(logits[:2] / 30), -np.inf, -np.inf], rtol=1e-14)

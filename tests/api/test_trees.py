@@ -119,3 +119,18 @@ def test_bad_parents_stops_and_slots(implementation):
     )  # fmt: skip
     assert result.num_tokens[:5].tolist() == [3, 2, 2, 1, 2]
     assert result.status.tolist() == [0, Status.BAD_PARAMS, Status.BAD_PARAMS, 0, 0, 0]
+
+
+@pytest.mark.thorough
+def test_a_deep_tree_on_a_mesh():
+    logits = np.random.default_rng(0).normal(size=(2, 70, 8)).astype(np.float32)
+    params, history = SamplingParams(frequency_penalty=0.5), jsampler.History.from_tokens([[1], [2]], None, 8)
+    tokens, parents = np.zeros((2, 70), np.int32), np.tile(np.arange(70) - 1, (2, 1))
+    for node in range(1, 70):
+        tokens[:, node] = jsampler.verify_tree(KEY, logits, tokens, parents, params, history=history).tokens[
+            :, node - 1
+        ]
+    mesh = jax.make_mesh((2, 2), ("b", "v"), devices=jax.devices("cpu"))
+    split = jax.device_put(logits, jax.NamedSharding(mesh, jax.P("b", None, "v")))
+    result = jsampler.verify_tree(KEY, split, tokens, parents, params, history=history)
+    np.testing.assert_array_equal(np.asarray(result.tokens)[:, :-1], tokens[:, 1:])

@@ -126,7 +126,7 @@ def speed() -> Iterator[dict[str, Any]]:
 
 
 def _refresh(layer: jt.OutputLayer, _: int) -> torch.Tensor:
-    return jt.output_layer.refresh_output_layer(layer).quantised.rows
+    return jt.refresh_output_layer(layer).quantised.rows
 
 
 def refresh() -> Iterator[dict[str, Any]]:

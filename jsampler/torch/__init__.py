@@ -35,6 +35,7 @@ from jsampler.torch.output_layer import (
     OutputLayer,
     choose_screen,
     prepare_output_layer,
+    refresh_output_layer,
     sample_from_hidden,
     screen_candidates,
 )
@@ -68,6 +69,7 @@ __all__ = [
     "process_logits",
     "random_sample",
     "redraw_logits",
+    "refresh_output_layer",
     "rejection_sample",
     "sample",
     "sample_from_hidden",

@@ -67,7 +67,7 @@ def test_the_choice_is_explained(device, request):
         "position is required": lambda *given: jt.sample_from_hidden(0, *given),
         "position is required beside": lambda *given: jt.screen_candidates(0, *given),
         "mask must be a tensor": lambda *given: jt.sample_from_hidden(None, *given, mask="all"),
-        "layer must come from": lambda hidden, _: jt.output_layer.refresh_output_layer(hidden),
+        "layer must come from": lambda hidden, _: jt.refresh_output_layer(hidden),
     }.items(),
 )
 def test_a_bad_call_is_named(message, call):
@@ -115,7 +115,7 @@ def test_a_stale_layer_is_flagged_until_it_is_refreshed(device, monkeypatch, upd
     UPDATES[update](linear.weight)
     assert draw(hidden, layer).status.tolist() == [jt.Status.STALE] * 11
     monkeypatch.setattr("jsampler._ops.output_layer.quantising._CHUNK", 50 * 300)
-    assert jt.output_layer.refresh_output_layer(layer) is layer and [x.data_ptr() for x in layer.quantised] == places
+    assert jt.refresh_output_layer(layer) is layer and [x.data_ptr() for x in layer.quantised] == places
     for screen in (True, False):
         assert_fresh(draw(hidden, layer, screen), hidden, linear.weight, linear.bias)
 
@@ -139,7 +139,7 @@ def test_a_transposed_weight_is_followed(device):
     assert_fresh(draw(hidden, layer), hidden, kernel.T, None)
     kernel.data.neg_()
     assert draw(hidden, layer).status.tolist() == [jt.Status.STALE] * 3
-    assert_fresh(draw(hidden, jt.output_layer.refresh_output_layer(layer)), hidden, kernel.T, None)
+    assert_fresh(draw(hidden, jt.refresh_output_layer(layer)), hidden, kernel.T, None)
     kernel.data = -kernel.data
     with pytest.raises(ValueError, match=r"weight is a view of a tensor whose \.data was replaced"):
         draw(hidden, layer, screen=None)
@@ -154,7 +154,7 @@ def test_an_edit_of_one_row_that_pytorch_counts_is_never_missed():
         linear.weight[unlikely] = 99 * hidden[0]
     drawn = draw(hidden, layer)
     assert drawn.tokens[0] == unlikely and drawn.status.tolist() == [jt.Status.STALE] * 11
-    left = jt.screen_candidates(None, hidden, jt.output_layer.refresh_output_layer(layer))
+    left = jt.screen_candidates(None, hidden, jt.refresh_output_layer(layer))
     assert jt.unpack_mask(left, 700).sum(-1).max() < 350
 
 
@@ -170,7 +170,7 @@ def test_a_layer_from_inference_mode_is_refreshed_outside_it():
         layer = jt.prepare_output_layer(torch.eye(3))
         layer.weight.neg_()
     before = layer.quantised.weights.clone()
-    assert torch.equal(jt.output_layer.refresh_output_layer(layer).quantised.weights, -before)
+    assert torch.equal(jt.refresh_output_layer(layer).quantised.weights, -before)
 
 
 def test_a_stored_checksum_keeps_its_value():
@@ -215,7 +215,7 @@ def test_torch_compile_and_autocast_change_nothing(device, screen):
     for update in ["a new data", "in place"] * 5:  # If each refresh compiled anew, `fullgraph` would raise.
         UPDATES[update](layer.weight)
         assert compiled(hidden).status.tolist() == [jt.Status.STALE if screen else 0] * 11
-        jt.output_layer.refresh_output_layer(layer)
+        jt.refresh_output_layer(layer)
     assert_same(host(compiled(hidden)), host(step(hidden)))
 
 
@@ -243,6 +243,6 @@ def test_a_cuda_graph_sees_a_stale_layer_and_its_refresh():
         UPDATES[update](linear.weight)
         graph.replay()
         assert drawn.status.tolist() == [jt.Status.STALE] * 8
-        jt.output_layer.refresh_output_layer(layer)
+        jt.refresh_output_layer(layer)
         graph.replay()
         assert_fresh(drawn, hidden, linear.weight, linear.bias)

@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 import jsampler
 from jsampler import reports
+from jsampler._core import limits
 from jsampler._core.types import Implementation, Order
 from jsampler.engines.hooks import Engine
 
@@ -19,8 +20,6 @@ ENGINE = Engine("gemma", tested="4.0.1")
 ENGINE.require("gemma.gm.text:SamplingMethod.get_next_tokens", "self logits rng")
 
 from gemma import gm  # noqa: E402
-
-_PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,8 +43,8 @@ class Sampling(gm.text.SamplingMethod):
     implementation: Implementation = None
 
     def __post_init__(self) -> None:
-        for name in _PENALTIES:
-            if np.any(getattr(self.params, name) != getattr(jsampler.SamplingParams(), name)):
+        for name, off in limits.NEUTRAL_PENALTIES.items():
+            if np.any(self.params.given().get(name, off) != off):
                 raise ValueError(f"{name} needs the tokens so far, which gemma does not give to a sampling method")
         if self.seeds is not None:
             seeds = np.asarray(self.seeds)

@@ -84,8 +84,9 @@ def test_equal_settings_share_a_compilation():
 
 
 def test_what_gemma_cannot_give_is_refused_by_name():
-    with pytest.raises(ValueError, match="presence_penalty needs the tokens so far"):
-        Sampling(SamplingParams(presence_penalty=0.5))
+    for kind in ("repetition", "frequency", "presence", "compound"):
+        with pytest.raises(ValueError, match=f"{kind}_penalty needs the tokens so far"):
+            Sampling(SamplingParams(**{f"{kind}_penalty": 1.5}))
     with pytest.raises(ValueError, match="seeds must list an integer"):
         Sampling(SamplingParams(), seeds=[2**32])
     with pytest.raises(ValueError, match="2 seeds for a batch of shape"):

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import warnings
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +24,7 @@ with warnings.catch_warnings(action="ignore"):
     from flax import nnx
     from tunix.generate import sampler as stock
     from tunix.models.llama3 import model as llama3
-    from tunix.rl import rl_cluster
+    from tunix.rl import rl_cluster, utils
     from tunix.rl.rollout.base_rollout import RolloutConfig
     from tunix.tests import test_common
 
@@ -49,10 +50,16 @@ def sampler(cls, model=None):
     return cls(model or small_model(), test_common.MockVocab(), stock.CacheConfig(32, 1, 4, 16))
 
 
-def cluster(engine):
-    mesh = jax.sharding.Mesh(np.array(jax.devices()[:1]).reshape(1, 1), ("fsdp", "tp"))
+def mesh_of(devices):
+    return jax.sharding.Mesh(np.array(devices).reshape(1, -1), ("fsdp", "tp"))
+
+
+def cluster(engine, rollout_config=CONFIG, rollout_devices=None, **options):
+    meshes = dict.fromkeys(rl_cluster.Role, mesh_of(jax.devices()[:1]))
+    if rollout_devices:
+        meshes[rl_cluster.Role.ROLLOUT] = mesh_of(rollout_devices)
     config = rl_cluster.ClusterConfig(
-        role_to_mesh=dict.fromkeys(rl_cluster.Role, mesh), rollout_engine=engine, rollout_config=CONFIG,
+        role_to_mesh=meshes, rollout_engine=engine, rollout_config=rollout_config, **options,
         training_config=rl_cluster.RLTrainingConfig(actor_optimizer=optax.sgd(0.1), eval_every_n_steps=1, max_steps=1),
     )  # fmt: skip
     return rl_cluster.RLCluster(actor=small_model(), tokenizer=test_common.MockVocab(), cluster_config=config)
@@ -103,6 +110,63 @@ def test_a_key_gives_the_same_text_alone_and_in_a_batch():
         PROMPTS[1:2], dataclasses.replace(CONFIG, seed=jsampler.seed_keys([6]), max_prompt_length=16)
     )
     assert alone.text[0] == batch.text[1] != batch.text[3]
+
+
+def weights_of(model):
+    return jax.tree.leaves(nnx.state(model, nnx.Param))
+
+
+def test_the_rollout_has_the_stock_mesh_and_data_type():
+    config = dataclasses.replace(CONFIG, top_p=None, data_type=jnp.bfloat16)
+    ours, theirs = (cluster(engine, config, jax.devices()[2:4]) for engine in (Rollout, "vanilla"))
+    for x, y in zip(weights_of(ours.rollout.model()), weights_of(theirs.rollout.model()), strict=True):
+        assert (x.dtype, x.sharding) == (jnp.bfloat16, y.sharding)
+    assert {x.dtype for x in weights_of(ours.actor_trainer.model)} == {np.dtype("float32")}
+    assert ours.generate(PROMPTS).text == theirs.generate(PROMPTS).text
+
+
+@pytest.mark.parametrize("place", ["shared", "other mesh", "other type", "offloaded"])
+def test_the_actors_updates_reach_the_rollout(place):
+    options = {
+        "shared": {},
+        "other mesh": dict(rollout_devices=jax.devices()[2:4]),
+        "other type": dict(rollout_config=dataclasses.replace(CONFIG, data_type=jnp.bfloat16)),
+        "offloaded": dict(offload_to_cpu=True),
+    }[place]
+    running = cluster(Rollout, **options)
+    actor = running.actor_trainer.model
+    shared = utils.is_sharing_weights(actor, running.rollout.model())  # By this, Tunix's learners decide to sync.
+    assert shared == (place in ("shared", "offloaded"))
+    running.generate(PROMPTS)
+    ones = jax.tree.map(lambda x: jax.device_put(np.ones(x.shape, x.dtype), x.sharding), nnx.state(actor, nnx.Param))
+    nnx.update(actor, ones)
+    if not shared:
+        with mock.patch.object(jax, "default_backend", return_value="gpu"):  # Tunix forbids transfers on a CPU.
+            running.sync_weights()
+    assert all((np.asarray(x) == 1).all() for x in weights_of(running.rollout.model()))
+
+
+def test_the_evaluation_may_need_a_larger_cache():
+    train = dataclasses.replace(CONFIG, top_p=None)
+    evaluation = dataclasses.replace(train, kv_cache_size=64, max_tokens_to_generate=40)
+    configs = {rl_cluster.Mode.TRAIN: train, rl_cluster.Mode.EVAL: evaluation}
+    ours, theirs = (cluster(engine, configs) for engine in (Rollout, "vanilla"))
+    for mode in (*configs, rl_cluster.Mode.TRAIN):
+        assert ours.generate(PROMPTS, mode=mode).text == theirs.generate(PROMPTS, mode=mode).text
+
+
+@pytest.mark.parametrize("raw", [False, True])
+def test_keys_serve_a_second_call_and_must_match_the_prompts(raw):
+    keys = jsampler.seed_keys([5, 6, 7])
+    keys = jax.random.key_data(keys) if raw else keys
+    write = functools.partial(sampler(Sampler), PROMPTS, 4, top_p=0.9, temperature=2.0)
+    assert write(seed=keys).text == write(seed=keys).text
+    with pytest.raises(ValueError, match="one for each of the 3 prompts"):
+        write(seed=keys[:1])
+
+
+def test_without_a_seed_each_micro_batch_has_fresh_noise():
+    assert len(set(cluster(Rollout).generate(PROMPTS[:1] * 3, micro_batch_size=1).text)) == 3
 
 
 def test_a_flagged_row_warns_once_and_harms_no_other():

@@ -10,6 +10,7 @@ from jsampler.engines.hooks import Engine
 
 ENGINE = Engine("sglang", tested="1.0.1")
 _MODULE = "sglang.srt.layers.sampler"
+_RUNNER = "sglang.srt.model_executor.model_runner:ModelRunner"
 
 
 def register() -> None:
@@ -22,6 +23,7 @@ def register() -> None:
 
 def _create(noise: str) -> Any:
     """The hooks are checked here, because SGLang only logs what an entry point raises."""
+    ENGINE.refuse_newer()
     ENGINE.require(
         f"{_MODULE}:Sampler.forward",
         "self logits_output sampling_info return_logprob top_logprobs_nums token_ids_logprobs positions logprob_logits",
@@ -38,4 +40,24 @@ def _create(noise: str) -> Any:
 
     from jsampler.engines.sglang.sampler import Sampler
 
+    _hook_warm_up()
     return Sampler(getattr(torch, noise))
+
+
+@functools.cache
+def _hook_warm_up() -> None:
+    """A runner makes its sampler first. It knows its largest batch only later, when it builds its sampling pipeline."""
+    ENGINE.require(f"{_RUNNER}.init_sampling_pipeline", "self")
+    runner_class = pkgutil.resolve_name(_RUNNER)
+    build_pipeline = runner_class.init_sampling_pipeline
+
+    from jsampler.engines.sglang.sampler import Sampler
+
+    @functools.wraps(build_pipeline)
+    def build_and_warm_up(runner: Any) -> None:
+        build_pipeline(runner)
+        ENGINE.require_attributes(runner, "sampler is_draft_worker max_running_requests model_config.vocab_size")
+        if isinstance(runner.sampler, Sampler) and not runner.is_draft_worker:
+            runner.sampler.warm_up(runner.max_running_requests, runner.model_config.vocab_size)
+
+    runner_class.init_sampling_pipeline = build_and_warm_up

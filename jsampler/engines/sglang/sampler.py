@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
+import functools
 import logging
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from sglang.srt import runtime_context
 from sglang.srt.layers import sampler as stock
 from torch import Tensor
 
 import jsampler.torch as jt
+from jsampler.engines import route
 from jsampler.engines.sglang import ENGINE
+from jsampler.results import SampleResult
 from jsampler.torch.flags import FlagReporter
 from jsampler.torch.kept import keep_only
 
 _logger = logging.getLogger(__name__)
 _STRIDE = 0x9E3779B97F4A7C15  # Odd, so no step's seed recurs, and far from the seeds that people choose.
+_STEPS_OF_A_RANK = 2**40
+_RANKS_OF_A_REPLICA = 2**12
+_GREEDY = jt.SamplingParams(temperature=0.0)
 
 
 class Sampler(stock.Sampler):
@@ -26,7 +34,46 @@ class Sampler(stock.Sampler):
             raise ValueError("--rl-on-policy-target rounds the logits to bfloat16 first, which jsampler does not do")
         self.noise_dtype = noise_dtype
         self.flags = FlagReporter(_logger.warning)
+        self.device = torch.device(runtime_context.get_device().device)
+        self.implementation, self._route = route.choose(self.device)
         self._steps = 0
+
+    def warm_up(self, max_batch: int, vocab_size: int) -> None:
+        """Compiles every call that `forward` can make."""
+        batches: list[int] = []
+        jt.warm_up(batches.append, max_batch)
+        logits = torch.linspace(0, 50, vocab_size, dtype=torch.float32, device=self.device).repeat(max_batch, 1)
+        done = jt.precompile(call for batch in batches for call in self._every_call(logits[:batch]))
+        _logger.info(
+            "jsampler samples with %s. It prepared %d kernels in %.1f s, for batches of up to %d.",
+            self._route, done.kernels, done.seconds, max_batch,
+        )  # fmt: skip
+        if runtime_context.get_spec().speculative_algorithm is not None:
+            _logger.warning("SGLang verifies drafts by itself, so jsampler draws only the first token of a request.")
+
+    def _every_call(self, logits: Tensor) -> Iterator[Callable[[], Any]]:
+        ones = logits.new_ones(len(logits))
+        positions = ones.long()
+        scaled = jt.SamplingParams(temperature=ones)
+        filtered = jt.SamplingParams(temperature=ones, top_k=ones.int(), top_p=ones, min_p=ones)
+        yield functools.partial(self._draw, 0, logits, _GREEDY, positions, False)
+        for seed in (0, positions):
+            for params, return_kept in ((scaled, False), (filtered, False), (filtered, True)):
+                yield functools.partial(self._draw, seed, logits, params, positions, return_kept)
+
+    def _draw(
+        self, seed: int | Tensor, logits: Tensor, params: jt.SamplingParams, positions: Tensor, return_kept: bool
+    ) -> SampleResult[Tensor]:
+        return jt.sample(
+            0 if params is _GREEDY else seed,
+            logits,
+            params,
+            position=positions.long(),
+            order="joint",
+            return_kept=return_kept,
+            noise_dtype=self.noise_dtype,
+            implementation=self.implementation,
+        )
 
     def forward(
         self, logits_output: Any, sampling_info: Any, return_logprob: bool, top_logprobs_nums: list[int],
@@ -34,10 +81,7 @@ class Sampler(stock.Sampler):
     ) -> Tensor:  # fmt: skip
         logits, info = logits_output.next_token_logits, sampling_info
         mask_rows = info.sampling_mask_batch_indices
-        result = jt.sample(
-            self._seed(info), logits, _params(info), position=positions, order="joint",
-            return_kept=mask_rows is not None, noise_dtype=self.noise_dtype,
-        )  # fmt: skip
+        result = self._draw(self._seed(info), logits, _params(info), positions, mask_rows is not None)
         self.flags.add(result.status, "of a step")
         tokens = result.tokens.to(torch.int32)
         if return_logprob:
@@ -58,21 +102,24 @@ class Sampler(stock.Sampler):
         return tokens
 
     def _seed(self, info: Any) -> int | Tensor:
-        """Ranks never compare their draws. They share the server's seed and count the same steps, so they agree."""
+        """Tensor-parallel ranks never compare their draws. They share a seed and count the same steps, so they agree.
+
+        Data-parallel ranks have that seed too, but serve other requests, so each counts in a range of its own.
+        """
         if info.sampling_seeds is not None:
             return info.sampling_seeds
         self._steps += 1
-        return (torch.initial_seed() + self._steps * _STRIDE) % 2**64
+        parallel = runtime_context.get_parallel()
+        rank = (parallel.dp_rank or 0) * _RANKS_OF_A_REPLICA + parallel.attn_dp_rank
+        return (torch.initial_seed() + (rank * _STEPS_OF_A_RANK + self._steps) * _STRIDE) % 2**64
 
 
 def _params(info: Any) -> jt.SamplingParams:
-    """Leaves out what no row uses, so that the kernel has no step for it."""
-    facts = info.facts
-    if facts.all_greedy:
-        return jt.SamplingParams(temperature=0.0)
-    return jt.SamplingParams(
-        temperature=info.temperatures[:, 0],
-        top_k=info.top_ks if facts.need_top_k else 0,
-        top_p=info.top_ps if facts.need_top_p else 1.0,
-        min_p=info.min_ps if facts.need_min_p else 0.0,
-    )
+    """One of three kinds, since each is compiled at start-up: greedy, temperature alone, or every filter."""
+    temperature = info.temperatures[:, 0]
+    if info.sampling_mask_batch_indices is None:
+        if info.facts.all_greedy:
+            return _GREEDY
+        if not info.facts.truncates:
+            return jt.SamplingParams(temperature=temperature)
+    return jt.SamplingParams(temperature=temperature, top_k=info.top_ks, top_p=info.top_ps, min_p=info.min_ps)

@@ -81,6 +81,7 @@ class ProcessedLogits(Source):
 
     def __init__(self, raw: RawLogits, penalties: Penalties | None) -> None:
         self.raw, self.team, self.vocab = raw, raw.team, raw.vocab
+        self._raw_apart = raw  # For the tokens that are set apart, which `before_cap` leaves capped.
         operands, request = raw.team.operands, raw.request
         mask = operands.mask and operands.mask.at(request, raw.draft_index)
         self._flags = mask if mask and mask.dtype.itemsize == 1 else None
@@ -96,7 +97,7 @@ class ProcessedLogits(Source):
     def over(self, raw: RawLogits) -> ProcessedLogits:
         """The same steps, on other values of the request's tokens."""
         twin = copy.copy(self)
-        twin.raw = raw
+        twin.raw = twin._raw_apart = raw
         return twin
 
     def unadjusted(self) -> ProcessedLogits | None:
@@ -108,13 +109,18 @@ class ProcessedLogits(Source):
         return twin
 
     def before_cap(self) -> tuple[Source, Step] | None:
-        """The row without its soft cap, and the cap, if the greatest capped value is always the cap of the greatest."""
-        if not self.raw.steps or self.unadjusted():
+        """The row without its soft cap, and the cap, if the greatest capped value is always the cap of the greatest.
+
+        It serves a scan alone, in which adjusted tokens are set apart with their final values.
+        """
+        if not self.raw.steps or self._bias or (self._adjustments and self.team.layout.height != FULL_HEIGHT):
             return None
         raw, steps = copy.copy(self.raw), self.raw.steps
         early = 0 if raw.pointer.dtype.itemsize == 2 else -1  # Only float32 has finite values below a ban.
         raw.steps = steps[:early]
-        return self.over(raw), functools.partial(_after, steps[early:])
+        twin = copy.copy(self)
+        twin.raw = raw
+        return twin, functools.partial(_after, steps[early:])
 
     def anticipate(self, tile: Tile) -> None:
         self.raw.anticipate(tile)
@@ -179,7 +185,7 @@ class ProcessedLogits(Source):
             # An id past the vocabulary loads nothing and gives -inf.
             token = sl.where(remaining != 0, first + sl.trailing_zeros(remaining), self.vocab)
             tokens.append(token)
-            in_flight.append((self.raw.read(token, 1), self._process(token, 1, tile.group)))
+            in_flight.append((self._raw_apart.read(token, 1), self._process(token, 1, tile.group)))
             remaining.set(remaining & (remaining - 1))
         values = [process(logit())[0] for logit, process in in_flight]
         live = [token < self.vocab for token in tokens]

@@ -8,7 +8,8 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jsampler
-from jsampler import SamplingParams, Status
+from jsampler import SamplingParams, Status, xla
+from jsampler.xla import plain
 from pallas_kernels.spec import soft_cap
 from pallas_kernels.spec.rounding import corrected_reciprocal
 from tests import oracle
@@ -62,8 +63,8 @@ def test_every_ratio_rises_and_is_accurate():
 
 
 @pytest.mark.thorough
-def test_a_gpu_gives_those_bits_for_every_significand(gpu):
-    """These ratios take both reciprocals through every significand, or nearly, as the caps do that of the cap."""
+def test_a_gpu_gives_those_bits_for_many_floats(gpu):
+    """Every float32 from 1 / 16 to 8 under one cap, and then a few logits under each of 66,000 caps."""
     logits = floats(2**-4, 8)[:-1].reshape(-1, 2**16)
     caps = np.ones(len(logits), F32)
     for implementation in (gpu, "xla"):
@@ -91,17 +92,19 @@ def test_a_constant_cap_gives_the_same_bits():
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float32])
-def test_capping_the_maxima_alone_changes_nothing(kernels, dtype):
-    """With a bias, the scan caps every token. In row 0, a ban is the greatest stored value of each group."""
-    batch = mixed_batch(5, 24, 9000, dtype=dtype, extras=("bits",))
+@pytest.mark.parametrize(
+    ("dtype", "extras"), [(jnp.bfloat16, ()), (jnp.float16, ()), (F32, ()), (jnp.bfloat16, ("history",))]
+)
+def test_capping_the_maxima_alone_changes_nothing(kernels, dtype, extras):
+    """With a dense bias, the scan caps every token. In row 0, a ban is the greatest stored value of each group."""
+    batch = mixed_batch(5, 24, 40_000, dtype=dtype, extras=("bits", *extras))
     batch.logits[1:, ::5] = jnp.finfo(dtype).min
-    batch.logits[0] = np.resize([-65504, -7e4 if dtype == jnp.float32 else -np.inf], 9000)
+    batch.logits[0] = np.resize([-65504, -7e4 if dtype == jnp.float32 else -np.inf], 40_000)
     params = batch.params.replace(soft_cap=np.resize([30, 0.3, 0, 4, 1e4], 24))
     options = dict(max_kept=8, num_logprobs=2, logprobs_mode="processed_logprobs", implementation=kernels)
     few, every = (
         jsampler.sample(batch.keys, batch.logits, params, bias=bias, **options, **batch.options)
-        for bias in (None, np.zeros(9000, F32))
+        for bias in (None, np.zeros(40_000, F32))
     )
     jax.tree.map(np.testing.assert_array_equal, few, every)
 
@@ -186,10 +189,10 @@ def test_a_ban_has_no_logprob_and_no_gradient():
     def ours(x, cap):
         return jsampler.token_logprobs(x, tokens, SamplingParams(soft_cap=cap), logprobs_mode="raw_logprobs").sum()
 
-    def plain(x, cap):
+    def formula(x, cap):
         return jax.nn.log_softmax(cap * jnp.tanh(jnp.where(banned, 0, x) / cap), where=~banned)[:, 2].sum()
 
-    results = [jax.value_and_grad(f, (0, 1))(lowest, F32(4)) for f in (ours, plain)]
+    results = [jax.value_and_grad(f, (0, 1))(lowest, F32(4)) for f in (ours, formula)]
     jax.tree.map(lambda *x: np.testing.assert_allclose(*x, atol=1e-5), *results)
 
 
@@ -214,3 +217,19 @@ def test_float64_logits_keep_their_precision():
     with jax.enable_x64(True):
         processed = jsampler.process_logits(logits, SamplingParams(soft_cap=30.0))
     np.testing.assert_allclose(processed, [*30 * np.tanh(logits[:2] / 30), -np.inf, -np.inf], rtol=1e-14)
+
+
+@pytest.mark.thorough
+def test_the_plain_definition_agrees(monkeypatch):
+    batch, traced = mixed_batch(7, 32, 301, extras=("soft_cap", "top_n_sigma", "history", "dense", "bool")), []
+    batch.logits[:, ::9] = -65504
+
+    def with_plain_tokens(operands, options, *rest, fast=xla.FUNCTIONS["sample"]):
+        traced.append(True)
+        return fast(operands, options, *rest).replace(tokens=plain.sample(operands, options).tokens)
+
+    monkeypatch.setitem(xla.FUNCTIONS, "sample", with_plain_tokens)
+    tokens = jsampler.sample(batch.keys, batch.logits, batch.params, implementation="xla", **batch.options).tokens
+    clear = [i for i in range(32) if not batch.row(i).close]
+    assert traced and len(clear) >= 28
+    assert [int(tokens[i]) for i in clear] == [batch.row(i).draw(batch.words[i]) for i in clear]

@@ -7,7 +7,7 @@ import os
 
 import jax
 
-from pallas_kernels.simt import clusters
+from pallas_kernels.block import clusters
 
 OLDEST_CAPABILITY = (8, 0)
 REGISTERS = 65536  # Of a multiprocessor, on every card since Ampere.

@@ -6,8 +6,9 @@ import dataclasses
 import enum
 from collections.abc import Iterable
 
+from pallas_kernels.block import tuning
 from pallas_kernels.block.card import Card
-from pallas_kernels.simt.kernel import Allocation
+from pallas_kernels.simt.kernel import PORTABLE_CLUSTER, Allocation
 from pallas_kernels.simt.language import F32, I32, U32, U64
 from pallas_kernels.spec.noise import GROUP
 
@@ -17,15 +18,10 @@ SMALL_K = 128  # The largest k that is settled by sorting candidates.
 CANDIDATES = 256  # The most candidates that are sorted.
 BINS = 1024  # Of the histogram that settles any other k or p.
 EXCHANGE_PAIRS = 4  # The most pairs of 32-bit words in one team reduction.
-PORTABLE_CLUSTER, LARGE_CLUSTER = 8, 16  # Blocks. Every card with clusters has the first size.
+LARGE_CLUSTER = 16  # Blocks, on a card that allows more than the portable size.
 
 _MAX_VOCAB = 2**21
 _MOST_GROUPS_PER_THREAD = 31  # A thread marks its groups in one word, and their number is odd.
-_MOST_LARGE_TEAMS = 6  # Clusters of 16 that can count on a processor group each.
-_CLUSTERS_FILL = 0.85  # The share of multiprocessors that clusters can count on, since none spans two processor groups.
-_LATENCY_BOUND = 16 * 1024  # Tokens for each multiprocessor, up to which a call waits for latency and not bandwidth.
-_BYTES_PER_TOKEN = 1.5  # Of shared memory, with which the summaries of two blocks fit one multiprocessor.
-_SCANNERS = 4  # Blocks for each multiprocessor, in a launch that only scans.
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -133,7 +129,7 @@ class Layout:
 
 
 def usable_multiprocessors(card: Card, clustered: bool) -> int:
-    return int(_CLUSTERS_FILL * card.multiprocessors) if clustered else card.multiprocessors
+    return int(tuning.CLUSTERS_FILL * card.multiprocessors) if clustered else card.multiprocessors
 
 
 def has_room(card: Card, teams: int) -> bool:
@@ -143,7 +139,7 @@ def has_room(card: Card, teams: int) -> bool:
 
 def _fewest_blocks(card: Card, width: int) -> int:
     """The cluster that a row needs for its summary to leave room for a second block."""
-    blocks = ceil_div(int(width * _BYTES_PER_TOKEN), card.shared_bytes)
+    blocks = ceil_div(int(width * tuning.BYTES_PER_TOKEN), card.shared_bytes)
     if blocks > 2:  # Larger clusters also need more shared memory for their exchanges.
         blocks = PORTABLE_CLUSTER if blocks < PORTABLE_CLUSTER else LARGE_CLUSTER
     return min(blocks, card.largest_cluster)
@@ -188,7 +184,7 @@ def choose_layout(
         blocks = max(ceil_div(tiles, turns * threads // 32), needed)
 
     # With few rows in flight the wait is for latency and not for bandwidth, so a warp asks for everything at once.
-    few_in_flight = rereads or rows * width <= _LATENCY_BOUND * card.multiprocessors
+    few_in_flight = rereads or rows * width <= tuning.LATENCY_BOUND * card.multiprocessors
     ahead = turns if turns <= 4 and few_in_flight and not is_sequential else 1
     return Layout(width, height, blocks, threads, ahead if card.bulk_prefetch else 0)
 
@@ -196,7 +192,12 @@ def choose_layout(
 def in_one_turn(card: Card, teams: int, layout: Layout) -> Layout:
     """`layout` with clusters of 16 and a warp for each tile, if the card has that many to spare."""
     tiles, blocks = layout.tiles * layout.blocks, LARGE_CLUSTER
-    if card.largest_cluster < blocks or tiles <= 8 * layout.blocks or tiles > 16 * blocks or teams > _MOST_LARGE_TEAMS:
+    if (
+        card.largest_cluster < blocks
+        or tiles <= 8 * layout.blocks
+        or tiles > 16 * blocks
+        or teams > tuning.MOST_LARGE_TEAMS
+    ):
         return layout
     return dataclasses.replace(layout, blocks=blocks, threads=128 * max(2, ceil_div(tiles, 4 * blocks)), ahead=1)
 
@@ -206,6 +207,6 @@ def scan_layout(card: Card, rows: int, whole: Layout) -> Layout | None:
     long = whole.height == FULL_HEIGHT and whole.tiles > 2 * whole.warps
     if card.largest_cluster > 1 or not long or 2 * rows > card.multiprocessors:
         return None
-    threads, room = 256, _SCANNERS * card.multiprocessors
+    threads, room = 256, tuning.SCANNERS * card.multiprocessors
     turns = ceil_div(rows * whole.tiles, room * threads // 32)
     return Layout(whole.width, whole.height, ceil_div(whole.tiles, turns * threads // 32), threads, stage=Stage.SCAN)

@@ -20,8 +20,8 @@ Work = Callable[[Team, Value, Value, Options], None]  # Takes the request, and w
 
 _STRIDE = ArraySpec((), I64, by_value=True)
 
-# The arrays that grow with the row or the bias, in the order in which they leave shared memory: least used first.
-_SPILL_ORDER = (
+# The arrays that grow with the row or the bias, which leave shared memory in this sequence: least used first.
+_SPILLABLE = (
     "raw_levels", "changes_first", "queue", "bias_amounts", "bias_ids", "bias_next", "noise_bounds", "bias_first",
     "seen", "row_levels",
 )  # fmt: skip
@@ -34,7 +34,7 @@ def _shared_size(memory: Memory) -> int:
 def _spill(memory: Memory, card: Card) -> Memory:
     """Moves arrays to global memory until the rest fit."""
     memory = dict(memory)
-    for name in _SPILL_ORDER:
+    for name in _SPILLABLE:
         if name in memory and not card.fits(_shared_size(memory)):
             memory[name] = memory[name]._replace(space="global")
     return memory
@@ -83,9 +83,9 @@ class Plan:
         """Adds a kernel in which `teams` teams do `work` for each request. A `heavy` one may need many registers."""
         blocks = self.operands.shape[0] * teams * layout.blocks
         outnumber_multiprocessors = blocks > usable_multiprocessors(self.card, layout.clustered)
-        crowded = outnumber_multiprocessors and layout.threads == 256 and not layout.resident
-        if crowded and not self.card.fits(_shared_size(memory_for(layout)), blocks=2):
-            crowded = False
+        needs_two = outnumber_multiprocessors and layout.threads == 256 and not layout.resident
+        if needs_two and not self.card.fits(_shared_size(memory_for(layout)), blocks=2):
+            needs_two = False
             layout = layout if layout.clustered else dataclasses.replace(layout, threads=512)
         earlier = self._earlier_results(layout.stage)
 
@@ -109,6 +109,6 @@ class Plan:
             tasks=blocks // layout.cluster,
             cluster=layout.cluster,
             threads=layout.threads,
-            crowded=crowded and not (heavy and layout.clustered),
+            occupancy=2 if needs_two and not (heavy and layout.clustered) else 1,
         )
         self.kernels.append(kernel)

@@ -73,22 +73,22 @@ class Team:
         pairs = [sl.join(padded[i : i + 2], U64) for i in range(0, len(words), 2)]
         assert len(pairs) <= EXCHANGE_PAIRS
         if whole and self._mailbox:
-            memory, slots = self.shared["exchange"], self.layout.blocks * self.layout.warps
-            base, own = self._mailbox.side * (EXCHANGE_PAIRS * slots), self.rank * self.layout.warps + self.warp
+            memory, senders = self.shared["exchange"], self.layout.blocks * self.layout.warps
+            base, own = self._mailbox.side * (EXCHANGE_PAIRS * senders), self.rank * self.layout.warps + self.warp
             for i, pair in enumerate(pairs):
-                self.post(memory, base + i * slots + own, pair)
-            self._mailbox.receive(posted + len(pairs) * slots)
+                self.post(memory, base + i * senders + own, pair)
+            self._mailbox.receive(posted + len(pairs) * senders)
         else:
-            memory, slots = self.shared["block_exchange"], self.layout.warps
+            memory, senders = self.shared["block_exchange"], self.layout.warps
             base, own = self._base.get(), self.warp
-            self._base.set(EXCHANGE_PAIRS * slots - base)
+            self._base.set(EXCHANGE_PAIRS * senders - base)
             for i, pair in enumerate(pairs):
-                memory.store(base + i * slots + own, pair, where=self.lane == 0)
+                memory.store(base + i * senders + own, pair, where=self.lane == 0)
             sl.sync()
         shares = []
-        for slot in (self.lane + first for first in range(0, slots, 32)):
-            live = slot < (own if before else slots)
-            loaded = [memory.load(base + i * slots + slot, where=live) for i in range(len(pairs))]
+        for sender in (self.lane + first for first in range(0, senders, 32)):
+            live = sender < (own if before else senders)
+            loaded = [memory.load(base + i * senders + sender, where=live) for i in range(len(pairs))]
             shares.append([word for pair in loaded for word in sl.split(pair)][: len(words)])
         return shares
 

@@ -12,18 +12,21 @@ from __future__ import annotations
 import dataclasses
 import math
 
+from pallas_kernels.block import tuning
 from pallas_kernels.block.card import Card
 from pallas_kernels.block.layout import Layout, choose_layout, has_room, in_one_turn
 from pallas_kernels.block.planning import Memory, Plan
 from pallas_kernels.block.team import Team
 from pallas_kernels.launches.draft_softmax import plan_draft_softmax
-from pallas_kernels.launches.row_task import RowTask, extra_outputs, launch_on_rows
 from pallas_kernels.launches.verify import CHANCE, VERDICT_WORDS, scan_alone, verify, verify_in_sequence
 from pallas_kernels.launches.verify_block import Block, race_residual
 from pallas_kernels.load.adjustments import Adjustments
 from pallas_kernels.load.drafts import draft_token, is_stop, num_drafts
 from pallas_kernels.load.logits import RawLogits
 from pallas_kernels.load.request import unless_padding
+from pallas_kernels.rows.planning import launch_on_rows
+from pallas_kernels.rows.results import extra_outputs, write_extras
+from pallas_kernels.rows.task import RowTask
 from pallas_kernels.select.truncation import Truncation
 from pallas_kernels.simt import language as sl
 from pallas_kernels.simt.language import F32, I32, U32, Value
@@ -32,8 +35,6 @@ from pallas_kernels.spec.operands import Results
 from pallas_kernels.spec.options import Options, Status
 
 MAX_DRAFTS = 31  # A warp decides a request, with a lane for each row.
-
-_SEQUENTIAL_FROM = 40_000  # Logits in a call, for each multiprocessor.
 
 
 def _write_round(team: Team, request: Value, options: Options, passed: Value, flags: Value, ending: Value) -> None:
@@ -83,7 +84,7 @@ def _score(team: Team, request: Value, draft_index: Value, options: Options) -> 
         if task.exact:
             truncation = Truncation(task.row, task.rules)
             truncation.settle()
-        task.write_extras(token, truncation)
+        write_extras(task, token, truncation)
     with sl.when((token < 0) & (team.rank == 0)):
         for entry, array in team.results.items():
             if entry.neutral is not None:
@@ -118,7 +119,7 @@ def _sequence_pays(shape: tuple[int, ...], card: Card) -> bool:
     """Whether skipping the rows after a rejection saves more than verifying them side by side does."""
     requests, rows, _ = shape
     can_fill_card = card.largest_cluster > 1 or 2 * requests > card.multiprocessors
-    return rows > 1 and can_fill_card and math.prod(shape) >= _SEQUENTIAL_FROM * card.multiprocessors
+    return rows > 1 and can_fill_card and math.prod(shape) >= tuning.SEQUENTIAL_FROM * card.multiprocessors
 
 
 def plan_rejection(plan: Plan) -> None:

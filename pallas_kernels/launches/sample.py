@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from pallas_kernels.block.planning import Plan
 from pallas_kernels.block.team import Team
-from pallas_kernels.launches.row_task import RowTask, extra_outputs, launch_on_rows, write_draw
 from pallas_kernels.launches.unfiltered import plan_unfiltered
 from pallas_kernels.load.logits import RawLogits
 from pallas_kernels.load.probabilities import Probabilities
 from pallas_kernels.load.request import draw_key
+from pallas_kernels.rows.planning import launch_on_rows
+from pallas_kernels.rows.results import extra_outputs, write_draw, write_extras
+from pallas_kernels.rows.task import RowTask
 from pallas_kernels.select.noise_sources import CallerNoise, KeyedNoise
 from pallas_kernels.select.race import Race
 from pallas_kernels.select.truncation import Truncation
@@ -45,7 +47,7 @@ def draw_row(team: Team, request: Value, draft_index: Value, options: Options) -
 def _draw(team: Team, request: Value, draft_index: Value, options: Options) -> None:
     task, token, truncation = draw_row(team, request, draft_index, options)
     write_draw(team, request, draft_index, token, task.status())
-    task.write_extras(token, truncation)
+    write_extras(task, token, truncation)
 
 
 def _draw_with_callers_noise(team: Team, request: Value, draft_index: Value, options: Options) -> None:

@@ -7,10 +7,10 @@ from pallas_kernels.block.planning import Plan
 from pallas_kernels.block.reductions import Sum
 from pallas_kernels.block.team import Team
 from pallas_kernels.block.tiles import own_tiles
-from pallas_kernels.launches.row_task import launch_on_rows
 from pallas_kernels.load.logits import ProcessedLogits, RawLogits
 from pallas_kernels.load.request import Penalties, draw_key, integer
-from pallas_kernels.select import order
+from pallas_kernels.rows.planning import launch_on_rows
+from pallas_kernels.select import ranking
 from pallas_kernels.select.logprobs import for_each_top
 from pallas_kernels.select.noise_sources import KeyedNoise
 from pallas_kernels.select.queue import Queue
@@ -36,7 +36,7 @@ def _row(team: Team, request: Value, draft_index: Value, options: Options, weigh
 
 def _floor(row: Row, level: Value, last: Value) -> Value:
     """The floor of a cut whose id may lie before or after this shard."""
-    key = row.order.key(level, sl.clamped(last, 0, row.team.layout.span - 1))
+    key = row.ranking.key(level, sl.clamped(last, 0, row.team.layout.span - 1))
     ends_before_shard = last < 0
     next_level = sl.maximum(level + 1, level).astype(U64) << 32
     return sl.where(ends_before_shard, next_level, key)
@@ -50,8 +50,8 @@ def _summarise(team: Team, request: Value, draft_index: Value, options: Options)
         array.at(request, draft_index).store(0, value, where=team.leader)
 
     def write(place: Value, key: Value) -> None:
-        results.candidate_values.at(request, draft_index).store(place, order.value_of(key))
-        results.candidate_ids.at(request, draft_index).store(place, row.order.token(key))
+        results.candidate_values.at(request, draft_index).store(place, ranking.value_of(key))
+        results.candidate_ids.at(request, draft_index).store(place, row.ranking.token(key))
 
     for_each_top(row, results.candidate_ids.shape[2], write)
 

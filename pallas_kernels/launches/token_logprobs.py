@@ -9,7 +9,7 @@ from pallas_kernels.block.planning import Plan
 from pallas_kernels.block.reductions import Max, Sum
 from pallas_kernels.block.team import Team
 from pallas_kernels.load.scored import ScoredRow
-from pallas_kernels.select import order
+from pallas_kernels.select import ranking
 from pallas_kernels.simt import language as sl
 from pallas_kernels.simt.kernel import Allocation
 from pallas_kernels.simt.language import BOOL, F32, I32, U32, U64, Value, Var
@@ -40,9 +40,9 @@ class _Softmax:
             if entropy:
                 self.moment.set(self.moment + sl.total([w * z for w, z in zip(weights, exponents, strict=True)]))
         team = row.team
-        level, any_nan = team.reduce(Max(order.sortable(self.top)), Max((~(self.top == self.top)).astype(U32)))
+        level, any_nan = team.reduce(Max(ranking.sortable(self.top)), Max((~(self.top == self.top)).astype(U32)))
         self.has_nan = any_nan != 0
-        self._raise_top(order.unsortable(level))
+        self._raise_top(ranking.unsortable(level))
         sums = team.reduce(*[Sum(sl.rounded(sl.absolute(x) * _UNIT, U64)) for x in (self.mass, self.moment)])
         self.mass.set(sums[0].astype(F32) / _UNIT)
         self.moment.set(sums[1].astype(F32) / -_UNIT)

@@ -8,33 +8,25 @@ from __future__ import annotations
 
 import dataclasses
 
-from pallas_kernels.block.layout import (
-    FULL_HEIGHT,
-    LARGE_CLUSTER,
-    PORTABLE_CLUSTER,
-    Layout,
-    ceil_div,
-    choose_layout,
-    has_room,
-)
+from pallas_kernels.block import tuning
+from pallas_kernels.block.layout import FULL_HEIGHT, LARGE_CLUSTER, Layout, ceil_div, choose_layout, has_room
 from pallas_kernels.block.planning import Memory, Plan
 from pallas_kernels.block.team import Team
-from pallas_kernels.launches.row_task import status_of, write_draw
 from pallas_kernels.load.adjustments import Adjustments
 from pallas_kernels.load.logits import ProcessedLogits, RawLogits
 from pallas_kernels.load.request import Rules, draw_key
+from pallas_kernels.rows.results import write_draw
+from pallas_kernels.rows.task import status_of
+from pallas_kernels.select.partial_argmax import Course, Part, Standings, judge
 from pallas_kernels.select.rough_race import Groups, Stream, score_likeliest
-from pallas_kernels.select.standings import Course, Part, Standings, judge
 from pallas_kernels.simt import language as sl
-from pallas_kernels.simt.kernel import Allocation
+from pallas_kernels.simt.kernel import PORTABLE_CLUSTER, Allocation
 from pallas_kernels.simt.language import F32, I32, U32, Value
 from pallas_kernels.simt.memory import ArraySpec
 from pallas_kernels.spec.noise import GROUP, Words
 from pallas_kernels.spec.operands import Results
 from pallas_kernels.spec.options import Options
 
-_WIDTHS = range(2**14, 2**19 + 1)
-_IN_PARTS_UP_TO = 4096  # Logits in a call, for each multiprocessor.
 _MOST_GROUPS = 32  # That a warp holds, since a lane hashes each.
 
 
@@ -56,7 +48,7 @@ class _Request:
         lane, step = self.team.lane, warps * GROUP
         first = warp * GROUP + lane
         in_flight = [self.source.read(first + start, 1) for start in range(0, self.options.vocab, step)]
-        sl.hold_order()  # Or the loads wait for the key.
+        sl.scheduling_barrier()  # Or the loads wait for the key.
         groups, rules = Groups(self.key(), warp + warps * lane), self.rules()
         return first, score_likeliest(groups, first, step, [finish()[0] for finish in in_flight], rules), rules
 
@@ -87,7 +79,7 @@ def _race_parts(team: Team, index: Value, block: Value, options: Options) -> Non
     records.at(index, warp).store_run(0, standings.across_warp(standings.words), where=team.lane == 0)
 
 
-def _judge_parts(team: Team, index: Value, _: Value, options: Options) -> None:
+def _reduce_parts(team: Team, index: Value, _: Value, options: Options) -> None:
     request, warps, parts = _Request(team, index, options), team.results.parts.shape[1], []
     for warp in (team.thread + first for first in range(0, warps, team.layout.threads)):
         words = team.results.parts.at(index).load_run(4 * warp, 4, where=warp < warps)
@@ -113,14 +105,14 @@ def _plan_held(plan: Plan, outputs: Results[ArraySpec]) -> bool:
 def _plan_parts(plan: Plan, outputs: Results[ArraySpec]) -> bool:
     """Every multiprocessor gets one block, with a warp for each of its schedulers."""
     (requests, _, width), vocab, room = plan.operands.shape, plan.options.vocab, plan.card.multiprocessors
-    if requests > 1 and requests * vocab > _IN_PARTS_UP_TO * room:
+    if requests > 1 and requests * vocab > tuning.IN_PARTS_UP_TO * room:
         return False
     layout = Layout(width, FULL_HEIGHT, 1, 128)
     groups = min(_MOST_GROUPS, ceil_div(vocab, layout.threads * max(room // requests, 1)))
     blocks = ceil_div(vocab, layout.threads * groups)
     parts = Results(parts=ArraySpec((requests, blocks * layout.warps, 4), U32))
     plan.launch("race_parts", _race_parts, parts, layout, lambda _: {}, teams=blocks)
-    plan.launch("judge_parts", _judge_parts, outputs, layout, Layout.team_memory)
+    plan.launch("reduce_parts", _reduce_parts, outputs, layout, Layout.team_memory)
     return True
 
 
@@ -144,4 +136,10 @@ def plan_unfiltered(plan: Plan, outputs: Results[ArraySpec]) -> bool:
     (_, rows, width), options = plan.operands.shape, plan.options
     tokens_alone = not options.shows_kept_set and options.num_logprobs is None
     is_plain = not options.truncate and options.noise_dtype == F32 and not Adjustments.wanted(plan.operands)
-    return rows == 1 and width in _WIDTHS and tokens_alone and is_plain and any(way(plan, outputs) for way in _WAYS)
+    return (
+        rows == 1
+        and width in tuning.UNFILTERED_WIDTHS
+        and tokens_alone
+        and is_plain
+        and any(way(plan, outputs) for way in _WAYS)
+    )

@@ -12,12 +12,12 @@ from collections.abc import Callable
 from pallas_kernels.block.layout import SMALL_K
 from pallas_kernels.block.team import Team
 from pallas_kernels.block.tiles import Tile
-from pallas_kernels.launches.row_task import RowTask
 from pallas_kernels.load.drafts import DraftSoftmax, draft_row, draft_token, num_drafts
 from pallas_kernels.load.logits import RawLogits
 from pallas_kernels.load.probabilities import Probabilities
 from pallas_kernels.load.request import Rules, integer, row_key
-from pallas_kernels.select import order
+from pallas_kernels.rows.task import RowTask
+from pallas_kernels.select import ranking
 from pallas_kernels.select.noise_sources import KeyedNoise
 from pallas_kernels.select.race import Race
 from pallas_kernels.select.truncation import Truncation
@@ -110,8 +110,8 @@ class _Draft:
         level = pending_level()
         truncation = Truncation(row, self.rules)
         truncation.settle()
-        kept = row.order.key(level, self.token) >= truncation.floor
-        p = sl.where(kept, row.weights.of(order.unsortable(level)) * truncation.inverse_mass(), 0)
+        kept = row.ranking.key(level, self.token) >= truncation.floor
+        p = sl.where(kept, row.weights.of(ranking.unsortable(level)) * truncation.inverse_mass(), 0)
         possible = p > 0
         ratio = sl.where(self.rules.greedy, 1, p / sl.maximum(q, 0))
         return truncation, sl.where(possible, ratio, 0)
@@ -182,8 +182,8 @@ def _for_block(draft: _Draft) -> Verdict:
     floor = truncation.floor.get()
     return {
         TOP: draft.row.top,
-        LEVEL: order.level_of(floor),
-        LAST: draft.row.order.token(floor),
+        LEVEL: ranking.level_of(floor),
+        LAST: draft.row.ranking.token(floor),
         INVERSE_MASS: truncation.inverse_mass(),
         CHANCE: ratio,
         STATUS: draft.task.status(),

@@ -11,7 +11,7 @@ from pallas_kernels.load.logits import ProcessedLogits, RawLogits
 from pallas_kernels.load.probabilities import Residual
 from pallas_kernels.load.request import Rules, draw_key
 from pallas_kernels.load.source import Pending, Source, TakeApart
-from pallas_kernels.select import order
+from pallas_kernels.select import ranking
 from pallas_kernels.select.noise_sources import KeyedNoise
 from pallas_kernels.select.race import Race, race_weights
 from pallas_kernels.select.weights import Softmax, as_mass, as_weight
@@ -40,7 +40,7 @@ class _Target(Source):
         pending = self.logits.read(start, count)
 
         def probability(i: int, x: Value) -> Value:
-            level = order.level(sl.without_nan(x))
+            level = ranking.level(sl.without_nan(x))
             kept = (level > self.level) | ((level == self.level) & (start + i <= self.last))
             return sl.where(kept, self.weights.of(x) * self.factor, 0)
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from pallas_kernels.block.layout import Layout
 from pallas_kernels.block.planning import Memory, Plan
 from pallas_kernels.block.team import Team
-from pallas_kernels.launches.row_task import launch_on_rows
 from pallas_kernels.launches.sample import draw_row, scan_row
 from pallas_kernels.load.drafts import is_stop
 from pallas_kernels.load.paths import parent_of
 from pallas_kernels.load.request import unless_padding
+from pallas_kernels.rows.planning import launch_on_rows
 from pallas_kernels.simt import language as sl
 from pallas_kernels.simt.kernel import Allocation
 from pallas_kernels.simt.language import BOOL, I32, Value, Var

@@ -75,7 +75,7 @@ class StoredRow(Source):
         # In straight-line code, the assembler would put a prefetch off until the arithmetic after it is done.
         for start in sl.loop(first, min(self.vocab, layout.ahead * stride), sl.opaque(sl.constant(stride, I32))):
             self._prefetch_from(start)
-        sl.hold_order()  # Or the prefetch waits until the parameters have been loaded and the key derived.
+        sl.scheduling_barrier()  # Or the prefetch waits until the parameters have been loaded and the key derived.
 
     def prefetch(self, tile: Tile, turns: int = 0) -> None:
         """Starts moving into the cache the tile that this warp reads `turns` after `tile`."""

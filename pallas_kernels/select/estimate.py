@@ -6,7 +6,7 @@ import itertools
 
 from pallas_kernels.block.reductions import Max
 from pallas_kernels.block.team import Team
-from pallas_kernels.select import order
+from pallas_kernels.select import ranking
 from pallas_kernels.select.row import Row
 from pallas_kernels.simt import language as sl
 from pallas_kernels.simt.language import F32, I32, U32, U64, Value, Var
@@ -45,7 +45,7 @@ def _crossing(team: Team, index: Value, live: Value, k: Value) -> tuple[Value, V
 
 
 def _bisect(team: Team, best: Value, in_bin: Value, k: Value, through: Value) -> Value:
-    """A floor inside a crowded bin. Halving the range of logits is quickest, and halving that of keys splits ties."""
+    """A floor inside an overfull bin. Halving the range of logits is quickest, and halving that of keys splits ties."""
     # The least key is the complement of the greatest complement.
     extremes = [Max(*sl.split(sl.where(in_bin, key, 0))[::-1]) for key in (best, ~best)]
     words = team.reduce_block(*extremes)
@@ -53,7 +53,7 @@ def _bisect(team: Team, best: Value, in_bin: Value, k: Value, through: Value) ->
     low = Var(~sl.join([words[3], words[2]], U64))
     rounds, count = Var(0, I32), Var(through)
     for _ in sl.repeat_while(lambda: (count > k + _SURPLUS) & (low < high)):
-        by_value = order.floor_at((order.value_of(low) + order.value_of(high)) * 0.5)
+        by_value = ranking.floor_at((ranking.value_of(low) + ranking.value_of(high)) * 0.5)
         value_splits = (rounds < _ROUNDS_BY_VALUE) & (low < by_value) & (by_value < high)
         pivot = sl.where(value_splits, by_value, high - ((high - low) >> 1))
         reached = sl.sync_count(best >= pivot)
@@ -70,12 +70,12 @@ def estimate_floor(row: Row, floor: Value, k: Value) -> Value:
     if team.layout.clustered:
         team.sync()
         best = sl.tree(sl.maximum, [row.bests.load(team.thread, peer=peer) for peer in range(team.layout.blocks)])
-    index = _bin_of(row.top - order.value_of(best))
+    index = _bin_of(row.top - ranking.value_of(best))
     crossing, count = _crossing(team, index, best >= floor, k)
     # Rounding never reverses an order, so every value up to that bin is at least its rounded edge.
     edge = row.top - _distance_to(crossing + 1)
     has_edge = crossing < _BINS - 1  # The last bin has no end.
-    raised = Var(sl.where(has_edge, sl.maximum(floor, order.floor_at(edge)), floor))
+    raised = Var(sl.where(has_edge, sl.maximum(floor, ranking.floor_at(edge)), floor))
     with sl.when((count > k + _SURPLUS) | (crossing == _BINS - 1)):
         in_bin = (best >= floor) & (index == crossing)
         raised.set(_bisect(team, best, in_bin, k, count))

@@ -1,4 +1,4 @@
-"""A settled kept set, as its first ids in order and its size."""
+"""A settled kept set, as its first ids by rank and its size."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ def write_kept_ids(truncation: Truncation, most: int, request: Value, draft_inde
     ids, count = team.results.kept_ids.at(request, draft_index), Var(truncation.num_short.get())
 
     def write(place: Value, key: Value) -> None:
-        ids.store(place, row.order.token(key))
+        ids.store(place, row.ranking.token(key))
 
     with sl.when(truncation.short & (team.rank == 0)):  # The set is sorted already.
         for place in team.share_of(sl.minimum(count, most)):

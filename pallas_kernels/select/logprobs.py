@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from pallas_kernels.block.layout import CANDIDATES, SMALL_K
 from pallas_kernels.block.tiles import own_tiles
-from pallas_kernels.select import order
+from pallas_kernels.select import ranking
 from pallas_kernels.select.estimate import estimate_floor
 from pallas_kernels.select.row import Row
 from pallas_kernels.select.selection import select
@@ -29,7 +29,7 @@ def for_each_top(row: Row, count: int, visit: Callable[[Value, Value], None], at
     if count <= _FEW:
         row = row.with_depth(1)  # Few groups are opened, and less code compiles sooner.
     team, candidates, one_chunk = row.team, TopCandidates(row), count <= SMALL_K
-    ceiling, everything = Var(order.NOTHING, U64), sl.constant(order.EVERYTHING, U64)
+    ceiling, everything = Var(ranking.NOTHING, U64), sl.constant(ranking.EVERYTHING, U64)
     wanted = count if at_most is None else sl.minimum(at_most, count)
     for first in sl.loop(0, wanted, SMALL_K):
         k = sl.minimum(first + SMALL_K, wanted)
@@ -53,21 +53,21 @@ def write_logprobs(row: Row, token: Value, kept: Value, options: Options, reques
     values = results.logprob_values.at(request, draft_index)
     normalises = options.logprobs_mode.endswith("logprobs")
 
-    drawn = row.order.key(row.level_at(token)(), token)
+    drawn = row.ranking.key(row.level_at(token)(), token)
     is_kept = drawn >= kept
-    at_least_drawn = sl.maximum(kept, order.floor_at(order.value_of(drawn)))
-    ranked = sl.where(is_kept, at_least_drawn, order.NOTHING)
+    at_least_drawn = sl.maximum(kept, ranking.floor_at(ranking.value_of(drawn)))
+    ranked = sl.where(is_kept, at_least_drawn, ranking.NOTHING)
     needs_no_mass = row.weighed(kept) if normalises else sl.constant(True, BOOL)
     rank, _, mass = row.measure(kept, ranked, needs_no_mass)
     log_total = sl.where(row.top < math.inf, sl.log(as_weight(mass)), 0)
 
     def value(key: Value) -> Value:
-        x = order.value_of(key)
+        x = ranking.value_of(key)
         result = sl.where(x == row.top, 0, (x - row.top) * scale) - log_total if normalises else x * scale
         return sl.where(key >= kept, result, -math.inf)
 
     def write(place: Value, key: Value) -> None:
-        ids.store(place + 1, row.order.token(key))
+        ids.store(place + 1, row.ranking.token(key))
         values.store(place + 1, value(key))
 
     with sl.when(team.leader):
@@ -78,7 +78,7 @@ def write_logprobs(row: Row, token: Value, kept: Value, options: Options, reques
         for tile in own_tiles(team):
             for start, run in zip(tile.starts, row.source.read_tile(tile), strict=True):
                 of_run = row.keys(start, list(map(sl.without_nan, run)))
-                rising = [~order.level_of(key) >> (32 - 8 * keys.dtype.itemsize) for key in of_run]
+                rising = [~ranking.level_of(key) >> (32 - 8 * keys.dtype.itemsize) for key in of_run]
                 keys.store_run(start, rising, stop=team.layout.width)
                 unsorted.store_run(start, list(map(value, of_run)), stop=team.layout.width)
     elif options.num_logprobs:

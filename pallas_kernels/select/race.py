@@ -14,7 +14,7 @@ from pallas_kernels.block.team import Team
 from pallas_kernels.block.tiles import first_token
 from pallas_kernels.load.probabilities import Residual
 from pallas_kernels.load.source import Source
-from pallas_kernels.select import order
+from pallas_kernels.select import ranking
 from pallas_kernels.select.noise_sources import CallerNoise, KeyedNoise
 from pallas_kernels.select.queue import Queue
 from pallas_kernels.select.row import Row
@@ -52,12 +52,12 @@ class Race:
 
     @property
     def token(self) -> Value:
-        return sl.where(self.key == 0, 0, self.row.order.token(self.key))
+        return sl.where(self.key == 0, 0, self.row.ranking.token(self.key))
 
     @property
     def score(self) -> Value:
         bits = sl.join([word.get() for word in self._words[-3::-1]], np.dtype(f"u{self.noise.dtype.itemsize}"))
-        return sl.where(self.key == 0, -math.inf, order.unsortable(bits, self.noise.dtype))
+        return sl.where(self.key == 0, -math.inf, ranking.unsortable(bits, self.noise.dtype))
 
     def _assign(self, words: list[Any]) -> None:
         for word, value in zip(self._words, words, strict=True):
@@ -70,9 +70,9 @@ class Race:
     def _enter(self, token: Value, key: Value, runs: Value) -> None:
         weigh = self._weigher(token)  # First, so that its loads overlap the noise.
         log_noise = sl.log(self.noise.exponential(token))
-        score = weigh(order.value_of(key)) - log_noise
+        score = weigh(ranking.value_of(key)) - log_noise
         runs = runs & (score > -math.inf)
-        words = (*sl.split(order.sortable(score))[::-1], *sl.split(key))
+        words = (*sl.split(ranking.sortable(score))[::-1], *sl.split(key))
         entry = [sl.where(runs, word, 0) for word in words]
         self._assign(Max().merge(entry, [word.get() for word in self._words]))
 
@@ -81,7 +81,7 @@ class Race:
         team = self.team
         with sl.when(team.warp * 32 < count):
             key = candidates.keys.load(team.thread, where=team.thread < count)
-            token = sl.where(key == 0, 0, self.row.order.token(key))
+            token = sl.where(key == 0, 0, self.row.ranking.token(key))
             self._enter(token, key, team.thread < count)
         self._assign(team.reduce_block(Max(*self._words)))
 
@@ -102,7 +102,7 @@ class Race:
             live = (team.lane < at_once) & (place < count)
             group = team.shared["queue"].load(place, where=live)
             start = first_token(team, group)
-            needed = sl.maximum(self.needed(group, score_threshold), order.value_of(floor))
+            needed = sl.maximum(self.needed(group, score_threshold), ranking.value_of(floor))
             needed = sl.where(live, needed, math.nan)  # Nothing is at least NaN.
 
             in_flight = [row.source.read(sl.shuffle(start, i) + team.lane, 1) for i in range(at_once)]
@@ -117,7 +117,7 @@ class Race:
         for _ in sl.repeat_while(lambda: sl.ballot(remaining != 0) != 0):
             turn = sl.trailing_zeros(remaining)
             token = sl.shuffle(start, turn % 32) + self.team.lane
-            key = self.row.order.key(order.sortable(_pick(values, turn)), token)
+            key = self.row.ranking.key(ranking.sortable(_pick(values, turn)), token)
             self._enter(token, key, (remaining != 0) & (key >= floor))
             remaining.set(remaining & (remaining - 1))
 
@@ -125,8 +125,8 @@ class Race:
         """Races the tokens of `floor`. `log_mass` is a guess at the log of their weight, and affects the time alone.
 
         Only tokens whose bound reaches a threshold are scored. If the best of them clears it, that is the winner.
-        Otherwise the threshold falls towards its score by steps: an unlucky token of a lucky group can score so low
-        that every group would contend.
+        Otherwise the threshold falls towards its score by steps: a token can score so far below its group's
+        bound that every group would contend.
         """
         team, row, reaches = self.team, self.row, self.row.reaches(floor)
         score_threshold = Var(sl.without_nan(log_mass - _SHORTFALL))
@@ -134,7 +134,7 @@ class Race:
 
         def contends(group: Value) -> Value:
             kept = reaches(group)
-            falls_short = order.unsortable(row.levels.load(group)) < self.needed(group, score_threshold)
+            falls_short = ranking.unsortable(row.levels.load(group)) < self.needed(group, score_threshold)
             return kept & ~falls_short
 
         self._assign([0] * len(self._words))
@@ -154,7 +154,7 @@ def race_weights(team: Team, source: Source, noise: KeyedNoise, finish: Callable
         row = Row(queue, source, Proportional(sl.constant(1, F32)), weighs=sl.constant(True, BOOL))
         scan([row], noise.bound_tile)
         race = Race(row, noise)
-        race.above(sl.constant(order.POSITIVE, U64), row.weights.log_mass(row.total))
+        race.above(sl.constant(ranking.POSITIVE, U64), row.weights.log_mass(row.total))
         again.set(False)
         if isinstance(source, Residual):
             again.set(source.subtracts & (race.key == 0))

@@ -9,9 +9,9 @@ from pallas_kernels.block.team import Team
 from pallas_kernels.block.tiles import GROUP_LANES, Tile, own_tiles
 from pallas_kernels.load.request import Rules
 from pallas_kernels.load.source import Source
-from pallas_kernels.select import order
+from pallas_kernels.select import ranking
+from pallas_kernels.select.partial_argmax import MARGIN, Course, Part, has_luck, rough_weights
 from pallas_kernels.select.scan import clean
-from pallas_kernels.select.standings import MARGIN, Course, Part, has_luck, rough_weights
 from pallas_kernels.simt import language as sl
 from pallas_kernels.simt.language import BOOL, F32, I32, U32, Value, Var
 from pallas_kernels.spec import noise
@@ -55,18 +55,18 @@ def score_likeliest(groups: Groups, first: Value, step: int, given: list[Value],
     values = [sl.flush(sl.without_nan(x)) for x in given]
     part = Part.empty(sl.tree(sl.maximum, values), ~(sl.tree(sl.maximum_or_nan, given) < math.inf))
     weights, lucky, most = rough_weights(rules, part.top), has_luck(rules, part.top), _luck(groups.least)
-    leading = [order.sortable(part.best)] * (_SCORED + 1)
+    leading = [ranking.sortable(part.best)] * (_SCORED + 1)
     for place, x in enumerate(values):
         bound = weights.log(x) + sl.where(lucky, sl.shuffle(most, place), 0)
-        entry = (order.sortable(bound) | _PLACES) ^ place
+        entry = (ranking.sortable(bound) | _PLACES) ^ place
         for i, held in enumerate(leading):
             leading[i], entry = sl.maximum(held, entry), sl.minimum(held, entry)
     for entry in leading[:_SCORED]:
         group = (~entry & _PLACES).view(I32)
         least, q = groups.values(group, token := first + step * group)
-        score = order.unsortable(entry | _PLACES) + sl.where(lucky, _luck(q) - _luck(least), 0)
+        score = ranking.unsortable(entry | _PLACES) + sl.where(lucky, _luck(q) - _luck(least), 0)
         part = part.entered(score, token)
-    return part._replace(second=sl.maximum(part.second, order.unsortable(leading[-1] | _PLACES)))
+    return part._replace(second=sl.maximum(part.second, ranking.unsortable(leading[-1] | _PLACES)))
 
 
 class Stream:
@@ -101,10 +101,10 @@ class Stream:
     def _needed(self) -> Value:
         """Tells the block of this warp's best score, and returns the lifted bound that a token needs to be scored."""
         team, part, weights = self.team, self.part, rough_weights(self.rules, self.part.top)
-        best = order.warp_max(part.best)
-        rounded_down = order.sortable(sl.fma(best, self._temperature, part.top)) - 1
+        best = ranking.warp_max(part.best)
+        rounded_down = ranking.sortable(sl.fma(best, self._temperature, part.top)) - 1
         bar = team.shared["bar"].atomic("max", 0, rounded_down, where=team.lane == 0)
-        others = (order.unsortable(sl.shuffle(bar, 0)) - part.top) * weights.scale  # NaN while there is no bar.
+        others = (ranking.unsortable(sl.shuffle(bar, 0)) - part.top) * weights.scale  # NaN while there is no bar.
         # With no luck, a later token must do better than tie.
         slack = sl.where(has_luck(self.rules, part.top), -MARGIN, 1, F32)
         return sl.maximum(sl.maximum(best, others) + slack + _LIFT, 0)
@@ -113,7 +113,7 @@ class Stream:
         lane, height = self.team.lane, len(tile.starts)
         groups = Groups(self.key, tile.row_index * (self.team.layout.tile // GROUP) + lane)
         runs, maxima, top = clean(self.source.read_tile(tile), self._saw_non_finite)
-        top = sl.maximum(self.part.top, sl.flush(order.warp_max(top)))
+        top = sl.maximum(self.part.top, sl.flush(ranking.warp_max(top)))
         self._assign(self.part.under(top, self.rules))
         lucky, scale = has_luck(self.rules, top), rough_weights(self.rules, top).scale
 

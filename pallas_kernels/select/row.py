@@ -13,7 +13,7 @@ from pallas_kernels.block.layout import RUN
 from pallas_kernels.block.reductions import Max, Sum
 from pallas_kernels.block.tiles import GROUP_LANES, clear_padding, first_token, groups_through, local_group
 from pallas_kernels.load.source import Source
-from pallas_kernels.select import order
+from pallas_kernels.select import ranking
 from pallas_kernels.select.queue import Queue
 from pallas_kernels.select.spread import Spread
 from pallas_kernels.select.weights import Softmax, mass_from
@@ -61,7 +61,7 @@ class Row:
         team = self.team = queue.team
         self.queue, self.source, self.weights, self.weighs = queue, source, weights, weighs
         self.sums = sl.constant(False, BOOL) if weighs is None else weighs | guesses
-        self.order, self._depth = order.Order(team.layout.span), depth or source.depth
+        self.ranking, self._depth = ranking.Ranking(team.layout.span), depth or source.depth
         self.levels, self.masses, self.bests = (team.shared[f"{name}_{x}"] for x in ("levels", "masses", "bests"))
         self.scan_scale: Value | None = None
         self.spread: Spread | None = None
@@ -89,24 +89,24 @@ class Row:
 
     def weighed(self, floor: Value) -> Value:
         """Whether the scan has already found the mass of `floor`."""
-        found = (floor == order.FINITE) & (False if self.weighs is None else self.weighs)
+        found = (floor == ranking.FINITE) & (False if self.weighs is None else self.weighs)
         return found if self.scan_scale is None else found & (self.scan_scale == self.weights.scale)
 
     def keys(self, start: Value, values: Sequence[Value]) -> list[Value]:
-        return [self.order.key(order.level(x), start + i) for i, x in enumerate(values)]
+        return [self.ranking.key(ranking.level(x), start + i) for i, x in enumerate(values)]
 
     def reaches(self, floor: Value) -> Callable[[Value], Value]:
         """A test of whether a group may hold a token of `floor`. Past the floor's id, a tie with it is not enough."""
-        level = order.level_of(floor)
-        ties_until = groups_through(self.team, self.order.token(floor))
+        level = ranking.level_of(floor)
+        ties_until = groups_through(self.team, self.ranking.token(floor))
         strictly = sl.maximum(level + 1, level)
         return lambda group: self.levels.load(group) >= sl.where(group < ties_until, level, strictly)
 
     def _between(self, floor: Value, highest: Value) -> Callable[[Value], Value]:
         """`reaches`, for keys up to `highest`. Within one level those are a range of ids."""
         reaches = self.reaches(floor)
-        tied = order.level_of(floor) == order.level_of(highest)
-        first, stop = (groups_through(self.team, self.order.token(key)) for key in (highest, floor))
+        tied = ranking.level_of(floor) == ranking.level_of(highest)
+        first, stop = (groups_through(self.team, self.ranking.token(key)) for key in (highest, floor))
         first = sl.where(tied, first - 1, 0)
         stop = sl.where(tied, stop, self.team.layout.groups)
         return lambda group: reaches(group) & (group >= first) & (group < stop)
@@ -154,7 +154,7 @@ class Row:
         for group in sl.loop(team.thread, team.layout.groups, team.layout.threads):
             level = self.levels.load(group)
             last_token = first_token(team, group) + (GROUP - 1)
-            yield self.order.key(level, last_token), order.unsortable(level)
+            yield self.ranking.key(level, last_token), ranking.unsortable(level)
 
     def measure_maxima(self, floor: Value) -> tuple[Value, Value]:
         """Lower bounds on the count and the mass of `floor` that open no group."""
@@ -172,7 +172,7 @@ class Row:
         pending = self.source.read(sl.where(inside, token, 0), 1)
 
         def finish() -> Value:
-            level = sl.where(inside, order.level(sl.without_nan(pending()[0])), 0)
+            level = sl.where(inside, ranking.level(sl.without_nan(pending()[0])), 0)
             if self.source.reads_any_block or not team.layout.clustered:
                 return level
             _, is_own = local_group(team, token)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pallas_kernels.block.layout import RUN, Stage
 from pallas_kernels.block.reductions import Max, warp_sum
 from pallas_kernels.block.tiles import Runs, Tile, first_token, own_tiles
-from pallas_kernels.select import order, summary
+from pallas_kernels.select import ranking, summary
 from pallas_kernels.select.row import Row
 from pallas_kernels.select.weights import as_mass
 from pallas_kernels.simt import language as sl
@@ -101,14 +101,14 @@ class _Scanner:
             best = sl.maximum(best, apart.top)
             of_group = sl.maximum(of_group, apart.top)
         self.note_best(best, last)
-        row.levels.store(tile.group, order.level(of_group), where=tile.owner)
+        row.levels.store(tile.group, ranking.level(of_group), where=tile.owner)
         if row.weighs is not None:
             with sl.when(row.sums):
                 self._weigh(tile, [x for run in runs for x in run], best, apart, row.weighs)
 
     def _weigh(self, tile: Tile, tokens: list[Value], best: Value, apart: _Apart, exactly: Value) -> None:
         weights, finish = self.row.weights, self.row.scanned[1]
-        top, total = order.warp_max(best), Var(0, F32)
+        top, total = ranking.warp_max(best), Var(0, F32)
         with sl.when(~exactly):
             # In a guess, the lesser of two tokens stands for all but the best, so a peak is seldom counted many times.
             typical = weights.sum([finish(sl.minimum(*tokens[:2]))], top)
@@ -128,17 +128,17 @@ class _Scanner:
 
     def close(self) -> Max:
         """Ends this thread's part of the scan, and returns its share of the row's maximum."""
-        row, team, level = self.row, self.team, order.level(self._best)
-        row.best = row.order.key(level, self._best_token)
+        row, team, level = self.row, self.team, ranking.level(self._best)
+        row.best = row.ranking.key(level, self._best_token)
         if team.layout.clustered:
-            # Real rows crowd their best tokens into the first tiles, so each block starts one warp further on.
+            # Real rows have most of their best tokens in the first tiles, so each block starts one warp further on.
             row.bests.store((team.thread + 32 * team.rank) % team.layout.threads, row.best)
         return Max(level)
 
     def conclude(self, top_level: Value) -> None:
         """Takes the row's maximum. Each warp adds up the tiles' masses for itself."""
         row, tiles = self.row, self.team.layout.tiles * self.team.layout.blocks
-        row.weights.top, total = order.unsortable(top_level), Var(0, U64)
+        row.weights.top, total = ranking.unsortable(top_level), Var(0, U64)
         if row.weighs is not None:
             with sl.when(row.sums):
                 for first in sl.loop(self.team.lane, tiles, _TILES_A_TURN):

@@ -1,4 +1,4 @@
-"""Finds where order reaches a count or a mass, for any k or p, by descending through histograms."""
+"""Finds the rank at which tokens reach a count or a mass, for any k or p, by descending through histograms."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from pallas_kernels.block.layout import BINS
 from pallas_kernels.block.reductions import Max
-from pallas_kernels.select import order
+from pallas_kernels.select import ranking
 from pallas_kernels.select.row import Row
 from pallas_kernels.simt import language as sl
 from pallas_kernels.simt.language import BOOL, F32, I32, U32, U64, Value, Var
@@ -16,7 +16,7 @@ from pallas_kernels.spec.noise import GROUP
 _PER_LOGIT = 32  # Bins, in the rounds that split by value. A power of two keeps their edges exact.
 _LOW_WORD = 0xFFFFFFFF
 
-# The first round splits the groups' maxima by value, to make the sweeps sparse. If ties crowd the chosen bin, up to two
+# The first round splits the groups' maxima by value, to make the sweeps sparse. If ties fill the chosen bin, up to two
 # more split it by key. Then the tokens are split by value, and by key at 10 bits a round. So there are at most eleven.
 _GROUPS, _VALUES, _KEYS = 0, 3, 4
 
@@ -30,7 +30,7 @@ class _Crossing(NamedTuple):
 
 
 class _Histogram:
-    """64-bit bins, as two words because shared memory only adds 32 bits atomically. Bin 0 is first in order."""
+    """64-bit bins, as two words because shared memory only adds 32 bits atomically. Bin 0 ranks first."""
 
     def __init__(self, row: Row, by_mass: Value) -> None:
         self.row, self.team, self.by_mass, self.words = row, row.team, by_mass, row.team.shared["histogram"]
@@ -80,7 +80,7 @@ class _Histogram:
 
 
 def _highest_key(row: Row) -> Value:
-    return order.floor_at(row.top) | _LOW_WORD
+    return ranking.floor_at(row.top) | _LOW_WORD
 
 
 class _Search:
@@ -100,7 +100,7 @@ class _Search:
         return sl.minimum(below_top, BINS - 1).astype(I32)
 
     def _edge(self, value_bin: Value) -> Value:
-        return order.floor_at((self._top_bin - value_bin.astype(F32)) * (1 / _PER_LOGIT))
+        return ranking.floor_at((self._top_bin - value_bin.astype(F32)) * (1 / _PER_LOGIT))
 
     def _count(self, histogram: _Histogram, of_groups: Value, by_key: Value, shift: Value) -> tuple[Var, Var]:
         """Puts the range's tokens, or maxima, in their bins. Returns the highest and lowest levels among them."""
@@ -114,8 +114,8 @@ class _Search:
             with sl.when(sl.tree(operator.or_, live)):
                 histogram.add(list(map(bin_of, keys, values)), values, live)
                 for key, counts in zip(keys, live, strict=True):
-                    highest.set(sl.where(counts, sl.maximum(highest, order.level_of(key)), highest))
-                    lowest.set(sl.where(counts, sl.minimum(lowest, order.level_of(key)), lowest))
+                    highest.set(sl.where(counts, sl.maximum(highest, ranking.level_of(key)), highest))
+                    lowest.set(sl.where(counts, sl.minimum(lowest, ranking.level_of(key)), lowest))
 
         if not self.layout.resident:
             with sl.when(of_groups):
@@ -140,9 +140,9 @@ class _Search:
 
     def _advance(self, crossing: _Crossing, found: Value, of_groups: Value) -> None:
         """Ends the search, or its rounds on the maxima, once the range holds little more than it must."""
-        crowd = self.layout.threads * self.layout.blocks  # Groups that take about as long to open as a round takes.
-        lightest = sl.where(self.by_mass, self.row.weights.mass_of(order.value_of(self.low)), 1)
-        allowed = sl.where(of_groups, lightest * crowd, lightest + self.slack.astype(U64))
+        few_groups = self.layout.threads * self.layout.blocks  # They take about as long to open as a round takes.
+        lightest = sl.where(self.by_mass, self.row.weights.mass_of(ranking.value_of(self.low)), 1)
+        allowed = sl.where(of_groups, lightest * few_groups, lightest + self.slack.astype(U64))
         settled = ~found | (self.low >= self.high) | (crossing.through < self.remaining + allowed)
         to_tokens = of_groups & (settled | (self.stage == _VALUES - 1))
         self.high.set(sl.where(to_tokens, _highest_key(self.row), self.high))

@@ -9,7 +9,7 @@ from pallas_kernels.block.reductions import FloatSum, Max
 from pallas_kernels.block.team import Team
 from pallas_kernels.block.tiles import Tile
 from pallas_kernels.load.source import Source
-from pallas_kernels.select import order
+from pallas_kernels.select import ranking
 from pallas_kernels.simt import language as sl
 from pallas_kernels.simt.language import F32, F64, Value, Var
 from pallas_kernels.spec.soft_cap import LOWEST_FLOAT16, counts_in_deviation
@@ -69,7 +69,7 @@ class Spread:
 
     def _greatest_pivot(self, team: Team) -> Value:
         pivot = sl.where(self._sums[0] > 0, self._pivot, -math.inf)
-        return order.unsortable(team.reduce(Max(order.sortable(pivot)))[0])
+        return ranking.unsortable(team.reduce(Max(ranking.sortable(pivot)))[0])
 
     def deviation(self, team: Team, top: Value) -> Value:
         """The population form. It is NaN if no token counts, and NaN or inf if the squares overflow."""

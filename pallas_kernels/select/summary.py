@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 from pallas_kernels.block.layout import Layout, ceil_div
 from pallas_kernels.block.tiles import Tile, first_token
-from pallas_kernels.select import order
+from pallas_kernels.select import ranking
 from pallas_kernels.select.row import Row
 from pallas_kernels.simt import language as sl
 from pallas_kernels.simt.language import U32, U64, Value
@@ -50,7 +50,7 @@ def load(summary: Pointer, rows: Sequence[Row], note_best: Sequence[Callable[[Va
         levels = [summary.load(plane * layout.groups + group, where=group < layout.groups) for group in groups]
         for group, level in zip(groups, levels, strict=True):
             row.levels.store(group, level, where=group < layout.groups)
-            note_best[plane - 1](order.unsortable(level), group * GROUP + (GROUP - 1))
+            note_best[plane - 1](ranking.unsortable(level), group * GROUP + (GROUP - 1))
     for tile in sl.loop(team.thread, layout.tiles, layout.threads):
         record = tile * _TILE_GROUPS
         flag = summary.load(record)

@@ -1,4 +1,4 @@
-"""A row's first few tokens in order, gathered and sorted in every block."""
+"""A row's first few tokens by rank, gathered and sorted in every block."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import itertools
 
 from pallas_kernels.block.layout import CANDIDATES, SMALL_K
 from pallas_kernels.block.reductions import warp_sum
-from pallas_kernels.select import order
+from pallas_kernels.select import ranking
 from pallas_kernels.select.row import Row
 from pallas_kernels.select.weights import as_mass, nucleus_target
 from pallas_kernels.simt import language as sl
@@ -86,7 +86,7 @@ class TopCandidates:
         """
         share = SMALL_K // 32
         places = [self.team.lane * share + i for i in range(share)]
-        weights = [self.row.weights.of(order.value_of(self.keys.load(i, where=i < count))) for i in places]
+        weights = [self.row.weights.of(ranking.value_of(self.keys.load(i, where=i < count))) for i in places]
         masses = [as_mass(sl.where(i < count, weight, 0)) for i, weight in zip(places, weights, strict=True)]
 
         running = list(itertools.accumulate(masses))

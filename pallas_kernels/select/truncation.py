@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 from pallas_kernels.block.layout import CANDIDATES, SMALL_K
 from pallas_kernels.load.request import Rules
-from pallas_kernels.select import order
+from pallas_kernels.select import ranking
 from pallas_kernels.select.estimate import estimate_floor
 from pallas_kernels.select.race import Race
 from pallas_kernels.select.row import Row
@@ -33,10 +33,10 @@ _DEEP = 4096  # A token with less than one part in this many of the mass, per bl
 def _floor_within(top: Value, reach: Value) -> Value:
     """From `top + reach` up. That is rounded up, since at a low temperature one step of a float matters."""
     least = top + reach
-    floor = order.floor_at(least)
+    floor = ranking.floor_at(least)
     rounded_down = least - top < reach
     floor = floor + rounded_down.astype(U64) * (1 << 32)
-    return sl.where(least > -math.inf, floor, order.FINITE)
+    return sl.where(least > -math.inf, floor, ranking.FINITE)
 
 
 class Truncation:
@@ -55,7 +55,7 @@ class Truncation:
         least = _floor_within(row.top, rules.log_min_p)
         self._late_min_p = least if rules.order.min_p_last else None  # It waits only in a row that has top-p.
         self._top_p_scale = sl.constant(1, F32) if rules.order.unscaled else None
-        self.floor = Var(sl.where(self._p < 1, order.FINITE, least) if rules.order.min_p_last else least)
+        self.floor = Var(sl.where(self._p < 1, ranking.FINITE, least) if rules.order.min_p_last else least)
         self.mass = Var(0, U64)
         self._whole = row.total  # The mass of all that the first filter sees.
         if row.spread and rules.n_sigma is not None:
@@ -77,7 +77,7 @@ class Truncation:
         if self.rules.order.whole_mass:
             whole = self._whole = Var(self.row.total)
             with sl.when(applies & (self._p < 1)):
-                whole.set(self.row.measure(floor, sl.constant(order.NOTHING, U64), sl.constant(False, BOOL))[2])
+                whole.set(self.row.measure(floor, sl.constant(ranking.NOTHING, U64), sl.constant(False, BOOL))[2])
 
     def _shorten_tiny_nucleus(self) -> None:
         """The first n of V tokens hold at least n / V of the mass, so a tiny p is also a small k."""
@@ -118,7 +118,7 @@ class Truncation:
                     _, mass = self.candidates.nucleus(kept, sl.constant(1, F32))
                 if weigh:
                     last = self.candidates.keys.load(kept - 1, where=kept > 0)
-                    self.floor.set(sl.where(kept > 0, last, order.NOTHING))
+                    self.floor.set(sl.where(kept > 0, last, ranking.NOTHING))
                     self.mass.set(mass)
 
     def _steps(self, weigh: bool) -> Iterator[None]:
@@ -148,7 +148,7 @@ class Truncation:
 
     def _weigh_floor(self, weigh: bool) -> None:
         """Sets `mass` to what top-p is a share of or, once that is done and with `weigh`, to the kept set's."""
-        floor, nobody = self.floor.get(), sl.constant(order.NOTHING, U64)
+        floor, nobody = self.floor.get(), sl.constant(ranking.NOTHING, U64)
         self.mass.set(self._whole)
         unknown = ~self.row.weighed(floor)
         with sl.when(unknown & ((self._p == 1) & weigh if self.rules.order.whole_mass else (self._p < 1) | weigh)):
@@ -173,7 +173,7 @@ class Truncation:
         row, layout = self.row, self.row.team.layout
         out, unlikely = Var(False, BOOL), Var(False, BOOL)
         by_mass, groups = self._p < 1, layout.width // GROUP
-        mass = row.weights.mass_of(order.value_of(key))
+        mass = row.weights.mass_of(ranking.value_of(key))
         # A token with k others before it is lighter than 1 / k of the row.
         past_k = (self._k <= 4 * groups) & (mass * self._k.astype(U64) < row.total)
         deep_in_p = by_mass & (mass * (_DEEP * layout.blocks) < self.mass)

@@ -1,4 +1,4 @@
-"""What a token weighs, given its value. The first token in order weighs 1."""
+"""What a token weighs, given its value. The token that ranks first weighs 1."""
 
 from __future__ import annotations
 

@@ -86,7 +86,7 @@ class _Emitter(PtxEmitter):
         return term
 
     def asm(
-        self, text: str, results: Sequence[np.dtype], operands: Sequence[_Term], ordered: bool = True
+        self, text: str, results: Sequence[np.dtype], operands: Sequence[_Term], volatile: bool = True
     ) -> list[_Term]:
         outputs = [_Term(next(self._names), _TYPES[dtype]) for dtype in results]
         for place, operand in enumerate(operands, len(outputs)):
@@ -97,13 +97,13 @@ class _Emitter(PtxEmitter):
         written = ", ".join(f'"={_CONSTRAINTS[x.ctype]}"({x.text})' for x in outputs)
         read = ", ".join(f'"{_CONSTRAINTS[x.ctype]}"({"(u32)" * (x.ctype == "bool")}{x.text})' for x in operands)
         declared = "".join(f"{x.ctype} {x.text}; " for x in outputs)
-        self.statements.append(f'{declared}asm{" volatile" * ordered}("{text}" : {written} : {read});')
+        self.statements.append(f'{declared}asm{" volatile" * volatile}("{text}" : {written} : {read});')
         return outputs
 
     def native(self, operation: str, result: np.dtype, source: np.dtype, operands: Sequence[_Term]) -> _Term:
         if operation == "from_half":
             text = "{ .reg .b16 low, high; mov.b32 {low, high}, $1; cvt.f32.f16 $0, low; }"
-            return self.asm(text, [F32], operands, ordered=False)[0]
+            return self.asm(text, [F32], operands, volatile=False)[0]
         if operation in ("convert", "bitcast") and _TYPES[result] == _TYPES[source]:
             return operands[0]
         return self._define(_TYPES[result], _expression(operation, result, source, operands))
@@ -155,7 +155,7 @@ def source(kernel: Kernel) -> str:
     return _TEMPLATE.format(
         arguments=len(kernel.inputs) + len(kernel.written),
         threads=kernel.threads,
-        blocks=kernel.blocks_per_multiprocessor,
+        blocks=kernel.occupancy,
         cluster=f"__cluster_dims__({kernel.cluster}, 1, 1)" if kernel.cluster > 1 else "",
         name=entry_point(kernel),
         body="\n".join(emitter.declarations + emitter.statements),

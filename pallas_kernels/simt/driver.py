@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from pallas_kernels.simt import clusters, cuda_source, nvrtc
-from pallas_kernels.simt.kernel import Kernel
+from pallas_kernels.simt import cuda_source, nvrtc
+from pallas_kernels.simt.bindings import checked_call
+from pallas_kernels.simt.kernel import PORTABLE_CLUSTER, Kernel
 
 Launch = Callable[[int, int, Any], None]  # Takes a stream, the number of tasks, and a number for each operand.
 
@@ -37,7 +38,7 @@ def _library() -> Any:
 
 def call(function: str, *arguments: Any) -> Any:
     """The first result of a function of the driver, if it has any."""
-    return clusters.checked_call(_library(), function, *arguments)
+    return checked_call(_library(), function, *arguments)
 
 
 def require(capability: tuple[int, int]) -> None:
@@ -73,7 +74,7 @@ def _function(kernel: Kernel, image: bytes) -> Any:
     function = call("cuModuleGetFunction", call("cuModuleLoadData", image), cuda_source.entry_point(kernel).encode())
     names = _library().CUfunction_attribute
     call("cuFuncSetAttribute", function, names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.size())
-    if kernel.cluster > clusters.PORTABLE:
+    if kernel.cluster > PORTABLE_CLUSTER:
         call("cuFuncSetAttribute", function, names.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
     return function
 

@@ -93,8 +93,8 @@ class _SharedMemory:
             who, block_barriers, cluster_barriers, rounds = self.last[rival][:, words]
             in_block = (who == thread) | ((who // self.threads == block) & (block_barriers < now[1]))
             nearby = rounds < now[3] if "send" in (kind, rival) else in_block
-            ordered = nearby if rival == "send" else nearby | (cluster_barriers < now[2])
-            _require(ordered, f"race in shared memory: {kind} after {rival}")
+            synchronised = nearby if rival == "send" else nearby | (cluster_barriers < now[2])
+            _require(synchronised, f"race in shared memory: {kind} after {rival}")
         _require(writes or self.written[words], "read of unwritten shared memory")
         _require(not writes or np.unique(words).size == words.size, "race in shared memory: two writers")
         self.last[kind][:, words], self.written[words] = now, True
@@ -184,7 +184,7 @@ class _Lockstep:
             yield
         self._active = outer
 
-    def hold_order(self) -> None:
+    def scheduling_barrier(self) -> None:
         """Nothing is reordered here."""
 
     def barrier(self, cluster: bool) -> None:
@@ -268,9 +268,9 @@ class _Lockstep:
         live, (index,) = self._words("atom", address, 4, None, where)
         operand, old = self._full(word)[live].view(np.uint32), np.zeros(live.size, np.uint32)
         combine: Any = {"add": np.add, "max": np.maximum, "or": np.bitwise_or, "exch": lambda _, new: new}[operation]
-        order = np.lexsort((-live, index))  # Highest thread first, so that nothing can lean on thread order.
-        turn = np.arange(live.size) - np.searchsorted(index[order], index[order])
-        for now in (order[turn == i] for i in range(turn.max(initial=-1) + 1)):
+        queued = np.lexsort((-live, index))  # Highest thread first, so that nothing can lean on thread order.
+        turn = np.arange(live.size) - np.searchsorted(index[queued], index[queued])
+        for now in (queued[turn == i] for i in range(turn.max(initial=-1) + 1)):
             old[now] = self.shared.words[index[now]]
             self.shared.words[index[now]] = combine(old[now], operand[now])
         return self._spread(live, old[None])[0].view(word.dtype)

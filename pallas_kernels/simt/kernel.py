@@ -12,6 +12,7 @@ from pallas_kernels.simt.language import I32, I64, Value
 from pallas_kernels.simt.machine import Machine, Space, current
 from pallas_kernels.simt.memory import Array, ArraySpec, BlockArray
 
+PORTABLE_CLUSTER = 8  # Blocks. CUDA allows this many on every card with clusters.
 SPILL = "spill"  # The name of the scratch array that holds every block's spilled arrays.
 
 
@@ -43,7 +44,7 @@ class Thread:
 class Kernel:
     """`body` run by `tasks` clusters of `cluster` blocks of `threads` threads.
 
-    A `crowded` kernel counts on two blocks sharing a multiprocessor, which halves the registers that it may use.
+    It counts on `occupancy` blocks, 1 or 2, sharing a multiprocessor and its registers.
     """
 
     name: str
@@ -54,11 +55,7 @@ class Kernel:
     tasks: int
     cluster: int
     threads: int
-    crowded: bool = False
-
-    @property
-    def blocks_per_multiprocessor(self) -> int:
-        return 2 if self.crowded else 1
+    occupancy: int = 1
 
     def size(self, space: Space = "shared") -> int:
         """The bytes of one block's arrays in `space`."""

@@ -243,9 +243,9 @@ def warp_reduce(operation: str, x: Value) -> Value:
     return apply(f"warp_{operation}", U32, constant(x, U32))
 
 
-def hold_order() -> None:
+def scheduling_barrier() -> None:
     """Keeps the assembler from starting what follows before what came before."""
-    current.get().hold_order()
+    current.get().scheduling_barrier()
 
 
 def sync(*, cluster: bool = False) -> None:

@@ -17,7 +17,7 @@ from pallas_kernels.simt import jax_versions
 from pallas_kernels.simt.kernel import Kernel
 from pallas_kernels.simt.language import BOOL, F32, F64, I32, I64
 from pallas_kernels.simt.machine import Raw
-from pallas_kernels.simt.ptx import ORDERED, PtxEmitter
+from pallas_kernels.simt.ptx import VOLATILE, PtxEmitter
 
 _WARPGROUP = 128
 _ALIGNMENT = 256  # The bytes that Mosaic asks of every operand.
@@ -49,7 +49,7 @@ def halves(kernel: Kernel) -> int:
     Mosaic derives its register cap from the block size alone. So to be sure that two blocks fit a multiprocessor, they
     run as the halves of one, which a body cannot tell. A cluster's blocks cannot be paired, and nothing caps them.
     """
-    return 2 if kernel.crowded and kernel.cluster == 1 else 1
+    return kernel.occupancy if kernel.cluster == 1 else 1
 
 
 class _Emitter(PtxEmitter):
@@ -69,7 +69,7 @@ class _Emitter(PtxEmitter):
         if halves(kernel) == 2:
             half = arith.divui(self.thread, self.integer(kernel.threads))
             # The shuffle shows the assembler that a warp is in one half.
-            (self._half,) = self.asm(ORDERED["shuffle"], [I32], [half, self.integer(0)])
+            (self._half,) = self.asm(VOLATILE["shuffle"], [I32], [half, self.integer(0)])
             self.thread = arith.remui(self.thread, self.integer(kernel.threads))
             self.task = arith.addi(arith.muli(task, self.integer(2)), self._half)
             self.barrier_id = arith.addi(self._half, self.integer(_HALF_BARRIERS))
@@ -87,13 +87,13 @@ class _Emitter(PtxEmitter):
         """
         op.attributes["site"] = ir.IntegerAttr.get(self._types[I32], next(self._sites))
 
-    def asm(self, text: str, results: Sequence[np.dtype], operands: Sequence[Raw], ordered: bool = True) -> list[Raw]:
+    def asm(self, text: str, results: Sequence[np.dtype], operands: Sequence[Raw], volatile: bool = True) -> list[Raw]:
         types = [self._types[dtype] for dtype in results]
         constraints = [f"=&{self._letters[t]}" for t in types] + [self._letters[x.type] for x in operands]
         packed = llvm.StructType.get_literal(types) if len(types) > 1 else next(iter(types), None)
-        emit = jax_versions.convergent_asm if ordered else llvm.InlineAsmOp
+        emit = jax_versions.convergent_asm if volatile else llvm.InlineAsmOp
         op = emit(packed, operands, text, ",".join(constraints))
-        if ordered:
+        if volatile:
             self._distinguish(op)
         if len(types) > 1:
             return [llvm.extractvalue(t, op.result, [i]) for i, t in enumerate(types)]
@@ -106,7 +106,7 @@ class _Emitter(PtxEmitter):
         offset = arith.index_cast(wide, memref.extract_strided_metadata(ref)[1])
         offset = arith.muli(offset, self.constant(np.int64(size)))
         # Mosaic promises LLVM that operands are 256-byte aligned, which views are not.
-        return arith.addi(self.asm("mov.b64 $0, $1;", [I64], [base], ordered=False)[0], offset)
+        return arith.addi(self.asm("mov.b64 $0, $1;", [I64], [base], volatile=False)[0], offset)
 
     def shared_base(self) -> Raw:
         base = llvm.ptrtoint(self._types[I32], mgpu.utils.memref_ptr(self._scratch))

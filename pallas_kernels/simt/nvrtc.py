@@ -10,6 +10,7 @@ import threading
 from typing import Any, NamedTuple
 
 from pallas_kernels.simt import cuda_source, disk_cache
+from pallas_kernels.simt.bindings import checked_call
 from pallas_kernels.simt.kernel import Kernel
 
 OLDEST = (12, 8)  # The first CUDA with the fences that a cluster's exchanges use.
@@ -53,7 +54,7 @@ def version() -> tuple[int, int]:
 def architecture(capability: tuple[int, int], *, virtual: bool = False) -> str:
     """NVRTC's name for a card. A `virtual` one gives PTX, which the driver compiles for any later card."""
     major, minor = capability
-    if 10 * major + minor not in _call("nvrtcGetSupportedArchs")[0]:
+    if 10 * major + minor not in _call("nvrtcGetSupportedArchs"):
         found = ".".join(map(str, version()))
         raise Unavailable(f"NVRTC {found} does not know compute capability {major}.{minor}: install a newer PyTorch")
     if virtual:
@@ -61,15 +62,12 @@ def architecture(capability: tuple[int, int], *, virtual: bool = False) -> str:
     return f"sm_{major}{minor}" + "a" * (major >= 9)
 
 
-def _call(function: str, *arguments: Any) -> list[Any]:
-    status, *results = getattr(_library(), function)(*arguments)
-    if status:
-        raise RuntimeError(f"{function} failed with {status!r}")
-    return results
+def _call(function: str, *arguments: Any) -> Any:
+    return checked_call(_library(), function, *arguments)
 
 
 def _fetch(part: str, program: Any) -> bytes:
-    buffer = bytes(_call(f"nvrtcGet{part}Size", program)[0])
+    buffer = bytes(_call(f"nvrtcGet{part}Size", program))
     _call(f"nvrtcGet{part}", program, buffer)
     return buffer
 
@@ -80,7 +78,7 @@ def _options(target: str) -> list[str]:
 
 
 def compile_source(source: str, target: str) -> Compiled:
-    (program,) = _call("nvrtcCreateProgram", source.encode(), b"kernel.cu", 0, [], [])
+    program = _call("nvrtcCreateProgram", source.encode(), b"kernel.cu", 0, [], [])
     try:
         options = [option.encode() for option in _options(target)]
         (status,) = _library().nvrtcCompileProgram(program, len(options), options)

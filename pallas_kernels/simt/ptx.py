@@ -30,7 +30,7 @@ _FLOAT32 = {
     "pack_float16": "cvt.rn.f16x2.f32 $0, $2, $1;",
     "round": "cvt.rni.u64.f32 $0, $1;",
 }
-ORDERED = {
+VOLATILE = {
     "opaque": "mov.b32 $0, $1;",
     "shuffle": "shfl.sync.idx.b32 $0, $1, $2, 31, -1;",
     "shuffle_xor": "shfl.sync.bfly.b32 $0, $1, $2, 31, -1;",
@@ -67,10 +67,10 @@ class PtxEmitter(abc.ABC):
         self.kernel = kernel
 
     @abc.abstractmethod
-    def asm(self, text: str, results: Sequence[np.dtype], operands: Sequence[Raw], ordered: bool = True) -> list[Raw]:
+    def asm(self, text: str, results: Sequence[np.dtype], operands: Sequence[Raw], volatile: bool = True) -> list[Raw]:
         """`$n` is a result, or after those an operand.
 
-        An `ordered` instruction keeps its place among the others, and must not be copied into branches, where the
+        A `volatile` instruction keeps its place among the others, and must not be copied into branches, where the
         lanes of a warp would run it apart.
         """
 
@@ -93,7 +93,7 @@ class PtxEmitter(abc.ABC):
     def identity(self) -> tuple[Raw, Raw, Raw]:
         rank = self.integer(0)
         if self.kernel.cluster > 1:
-            (rank,) = self.asm("mov.u32 $0, %cluster_ctarank;", [I32], [], ordered=False)
+            (rank,) = self.asm("mov.u32 $0, %cluster_ctarank;", [I32], [], volatile=False)
         return self.thread, rank, self.task
 
     def block_memory(self, space: Space, block: Callable[[], Raw]) -> Raw:
@@ -104,9 +104,9 @@ class PtxEmitter(abc.ABC):
 
     def apply(self, operation: str, result: np.dtype, source: np.dtype, operands: Sequence[Raw]) -> Raw:
         if source == F32 and operation in _FLOAT32:
-            return self.asm(_FLOAT32[operation], [result], operands, ordered=False)[0]
-        if operation in ORDERED:
-            return self.asm(ORDERED[operation], [result], operands)[0]
+            return self.asm(_FLOAT32[operation], [result], operands, volatile=False)[0]
+        if operation in VOLATILE:
+            return self.asm(VOLATILE[operation], [result], operands)[0]
         if operation == "sync_count":
             text = f"bar.red.popc.u32 $0, $1, {self.kernel.threads}, $2;"
             return self.asm(text, [I32], [self.barrier_id, *operands])[0]
@@ -122,7 +122,7 @@ class PtxEmitter(abc.ABC):
         else:
             self.asm(f"bar.sync $0, {self.kernel.threads};", [], [self.barrier_id])
 
-    def hold_order(self) -> None:
+    def scheduling_barrier(self) -> None:
         # An event for the profiler, with an empty mask. It does nothing, but `ptxas` moves no code across one.
         self.asm("pmevent.mask 0;", [], [])
 
@@ -143,7 +143,7 @@ class PtxEmitter(abc.ABC):
         self._guarded(text, 0, [address, *words], where)
 
     def _in_peer(self, address: Raw, peer: Raw) -> Raw:
-        return self.asm("mapa.shared::cluster.u32 $0, $1, $2;", [I32], [address, peer], ordered=False)[0]
+        return self.asm("mapa.shared::cluster.u32 $0, $1, $2;", [I32], [address, peer], volatile=False)[0]
 
     def load_global(self, name: str, address: Raw, width: int, where: Raw, fill: int) -> list[Raw]:
         spec = {**self.kernel.outputs, **self.kernel.inputs}[name]

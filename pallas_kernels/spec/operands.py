@@ -10,17 +10,15 @@ import math
 from collections.abc import Collection
 from typing import Any, Self, TypeVar
 
-import numpy as np
-
+from pallas_kernels.simt.language import LARGEST, TINY
 from pallas_kernels.spec.noise import MAX_POSITION, MAX_STEP
 from pallas_kernels.spec.record import Axis, Entry, Given, Kind, Maybe, Range, Record
 
 T = TypeVar("T")
 
-_LARGEST, _TINY = float(np.finfo(np.float32).max), float(np.finfo(np.float32).tiny)
-_FINITE = Range(-_LARGEST, _LARGEST, "finite")
-_NOT_NEGATIVE = Range(0, _LARGEST, "finite and not negative")
-_POSITIVE = Range(_TINY, _LARGEST, "finite and positive")
+_FINITE = Range(-LARGEST, LARGEST, "finite")
+_NOT_NEGATIVE = Range(0, LARGEST, "finite and not negative")
+_POSITIVE = Range(TINY, LARGEST, "finite and positive")
 _SHARE = Range(0, 1, "in [0, 1]")
 _COUNT = Range(0, 2**31 - 1, "below 2**31")
 _WHOLE_ROWS, _DRAFT_ROWS = (Axis.ROWS, Axis.TOKENS), (Axis.DRAFTS, Axis.TOKENS)
@@ -169,7 +167,7 @@ class Results(Record[T]):
     normaliser = Given(Kind.WIDE_FLOATS, (Axis.ROWS, Axis.NORMALISER))
     gradient = Given(Kind.FLOATS, _WHOLE_ROWS)
 
-    # What the kernels leave for a library's sort. The keys are unsigned, and rise in order.
+    # What the kernels leave for a library's sort. The keys are unsigned, and rise with the rank.
     sort_keys = Given()
     unsorted_values = Given(neutral=-math.inf)
 

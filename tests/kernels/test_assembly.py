@@ -100,7 +100,7 @@ def check_kernels(assemble, name, call):
         assert f"for '{TARGETS[name]}'" in report
         registers = int(re.search(r"Used (\d+) registers", report)[1])
         static = int(next(iter(re.findall(r"(\d+) bytes smem", report)), 0))
-        blocks = kernel.blocks_per_multiprocessor
+        blocks = kernel.occupancy
         assert -(-registers // 8) * 8 * kernel.threads * blocks <= REGISTERS, (kernel.name, registers)
         # The driver keeps 1 KiB of a multiprocessor for each block.
         assert blocks // halves * (halves * kernel.size() + static + 1024) <= card.shared_bytes + 1024, kernel.name

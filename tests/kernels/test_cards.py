@@ -13,9 +13,9 @@ from jsampler import implementation
 from jsampler._backends.devices import Device, device_of
 from jsampler._core.call import Spec
 from jsampler._core.checking import check
+from pallas_kernels.block import clusters
 from pallas_kernels.block.card import CARDS, Card, card_to_plan_for, named_card
 from pallas_kernels.block.layout import max_vocab
-from pallas_kernels.simt import clusters
 from pallas_kernels.spec.operands import Operands
 from tests.cases import assert_same, mixed_batch, thorough, with_drafts
 from tests.kernels.every_kernel import CALLS, planned

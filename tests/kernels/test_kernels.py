@@ -14,9 +14,10 @@ from benchmarks import cases
 from jsampler import SamplingParams
 from pallas_kernels.block.card import CARDS, named_card
 from pallas_kernels.block.layout import Layout, max_vocab
-from pallas_kernels.launches import plan, rejection_sample, row_task
+from pallas_kernels.launches import plan, rejection_sample
 from pallas_kernels.launches.rejection_sample import MAX_DRAFTS
 from pallas_kernels.load.adjustments import MAX_SPARSE_BIAS
+from pallas_kernels.rows import planning
 from pallas_kernels.simt.memory import ArraySpec
 from pallas_kernels.spec.operands import Operands
 from pallas_kernels.spec.options import Options
@@ -53,7 +54,7 @@ def test_the_layout_never_changes_a_bit(kernels, monkeypatch, cluster, threads):
     batch = mixed_batch(cluster, 3, 40_000, extras=("history", "sparse"))
     options = dict(num_logprobs=2, logprobs_mode="processed_logprobs", implementation=kernels, **batch.options)
     usual = jsampler.draft(batch.keys, batch.logits, batch.params, step=0, **options)
-    monkeypatch.setattr(row_task, "choose_layout", lambda *_, **__: Layout(40_000, 8, cluster, threads, 1))
+    monkeypatch.setattr(planning, "choose_layout", lambda *_, **__: Layout(40_000, 8, cluster, threads, 1))
     jax.clear_caches()
     jax.tree.map(
         np.testing.assert_array_equal, jsampler.draft(batch.keys, batch.logits, batch.params, step=0, **options), usual
@@ -89,7 +90,7 @@ def test_a_cut_inside_a_long_run_of_ties(kernels, monkeypatch, cluster):
     vocab, filters = 70_001, (cases.Filter(200), cases.Filter(300, 0.5), cases.Filter(p=0.001), cases.Filter(9000, 0.9))
     logits = np.concatenate([cases.host_rows(kind, vocab)[:4] for kind in ("flat", "tied")]).clip(max=2)
     logits[::2, 5::1000] = 2.5
-    monkeypatch.setattr(row_task, "choose_layout", lambda *_, **__: Layout(vocab, 8, cluster, 256))
+    monkeypatch.setattr(planning, "choose_layout", lambda *_, **__: Layout(vocab, 8, cluster, 256))
     jax.clear_caches()
     for return_kept in (False, True):
         sample = functools.partial(jsampler.sample, KEY, logits, cases.row_params(filters, 8), return_kept=return_kept)
@@ -205,7 +206,7 @@ def test_the_largest_calls_fit_shared_memory(card):
         operands = Operands(**{name: ArraySpec((batch, *shape), np.dtype("i4")) for name, shape in shapes.items()})
         options = Options(64 if short else vocab, method="block", num_logprobs=5)
         for kernel in plan("rejection_sample", operands, options, card):
-            assert card.fits(kernel.size(), kernel.blocks_per_multiprocessor), (vocab, batch, kernel.name)
+            assert card.fits(kernel.size(), kernel.occupancy), (vocab, batch, kernel.name)
             assert kernel.cluster <= card.largest_cluster
 
 

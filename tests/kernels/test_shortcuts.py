@@ -30,7 +30,7 @@ def test_a_tiny_p_keeps_what_it_should(kernels, order):
 
 
 def test_a_race_after_a_failed_guess_opens_few_groups(monkeypatch):
-    """The dropped winner's group is lucky, but what is left of it scores far below the next winner."""
+    """The dropped winner's group has a high bound, but what is left of it scores far below the next winner."""
     opened, open_groups = [], Race._open
 
     def counted(race, count, *rest):

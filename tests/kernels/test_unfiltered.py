@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import jsampler
+from pallas_kernels.block import tuning
 from pallas_kernels.block.card import CARDS
 from pallas_kernels.launches import unfiltered
-from pallas_kernels.select import rough_race, standings
+from pallas_kernels.select import partial_argmax, rough_race
 from tests import oracle
 from tests.cases import mixed_batch, thorough
 from tests.kernels.every_kernel import planned
@@ -22,7 +23,7 @@ KEY, WIDTH = np.array([0, 3], np.uint32), 16_384
 def draw(request, kernels, monkeypatch):
     """Gives the tokens, once they and the status have proved to be those of the general kernel."""
     monkeypatch.setattr(unfiltered, "_WAYS", [getattr(unfiltered, f"_plan_{request.param}")])
-    monkeypatch.setattr(unfiltered, "_IN_PARTS_UP_TO", 10**9)
+    monkeypatch.setattr(tuning, "IN_PARTS_UP_TO", 10**9)
     monkeypatch.setattr(unfiltered, "has_room", lambda *_: True)
     jax.clear_caches()
 
@@ -38,7 +39,7 @@ def draw(request, kernels, monkeypatch):
 
 
 def test_only_a_call_that_needs_no_summary_of_its_rows_takes_these_kernels():
-    calls = {"lone row": ["race_parts", "judge_parts"], "no filter, held": ["race_held"], "256 rows": ["sample"]}
+    calls = {"lone row": ["race_parts", "reduce_parts"], "no filter, held": ["race_held"], "256 rows": ["sample"]}
     calls |= {"no filter": ["race_stream"], "no filter in clusters": ["race_stream"]}
     assert {call: [kernel.name for kernel in planned(call, CARDS["h100"])] for call in calls} == calls
 
@@ -48,7 +49,7 @@ def test_only_a_call_that_needs_no_summary_of_its_rows_takes_these_kernels():
     [(16_500, 10, ("bits",), None), *thorough((40_001, 24, ("dense", "soft_cap"), None), (20_000, 16, ("bool",), 3.0))],
 )
 def test_a_mixed_batch(draw, monkeypatch, width, rows, extras, margin):
-    for module in (rough_race, standings) if margin else ():  # Nearly every draw is then raced again.
+    for module in (rough_race, partial_argmax) if margin else ():  # Nearly every draw is then raced again.
         monkeypatch.setattr(module, "MARGIN", margin)
     batch = mixed_batch(width, rows, width, dtype=jnp.bfloat16, vocab_size=width - 3, extras=extras)
     batch.logits[0, [width - 4, 9000]], batch.logits[1], batch.logits[2, 5] = np.inf, -np.inf, np.nan
@@ -58,10 +59,10 @@ def test_a_mixed_batch(draw, monkeypatch, width, rows, extras, margin):
 
 def test_a_near_tie_is_settled_exactly(draw):
     """The scores differ by less than the rough ones can tell: in one run, one lane, one warp and two."""
-    luck, rivals, steps = -np.log(oracle.noise(KEY, WIDTH)), (7, 133, 2053, 8197, 70, 9000), np.arange(-2, 3) * 1e-6
+    gumbel, rivals, steps = -np.log(oracle.noise(KEY, WIDTH)), (7, 133, 2053, 8197, 70, 9000), np.arange(-2, 3) * 1e-6
     logits = np.full((len(rivals), len(steps), WIDTH), -np.inf, np.float32)
     for rows, rival in zip(logits, rivals, strict=True):
-        rows[:, 5], rows[:, rival] = 0, luck[5] - luck[rival] + steps
+        rows[:, 5], rows[:, rival] = 0, gumbel[5] - gumbel[rival] + steps
     tokens = np.array(draw(np.tile(KEY, (*logits.shape[:2], 1)), logits))
     assert (tokens[:, 0] == 5).all() and tokens[:, -1].tolist() == list(rivals)
 

@@ -6,7 +6,8 @@ import types
 import jax
 import pytest
 
-from pallas_kernels.simt import clusters, driver, nvrtc, probe
+from pallas_kernels.block import clusters
+from pallas_kernels.simt import driver, nvrtc, probe
 
 
 @pytest.fixture

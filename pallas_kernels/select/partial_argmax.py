@@ -15,7 +15,7 @@ from pallas_kernels.block.reductions import Max, Words
 from pallas_kernels.block.team import Team
 from pallas_kernels.load.request import Rules
 from pallas_kernels.load.source import Source
-from pallas_kernels.select import order
+from pallas_kernels.select import ranking
 from pallas_kernels.select.weights import Softmax
 from pallas_kernels.simt import language as sl
 from pallas_kernels.simt.language import F32, I32, U32, Value, Var
@@ -97,12 +97,12 @@ class Standings(Max):
         ).words()
 
     def across_warp(self, words: Words) -> Words:
-        own = Part.of(words).under(order.warp_max(Part.of(words).top), self._rules)
-        best = order.warp_max(own.best)
+        own = Part.of(words).under(ranking.warp_max(Part.of(words).top), self._rules)
+        best = ranking.warp_max(own.best)
         leads = own.best == best
         leaders = sl.ballot(leads)
         token = ~sl.warp_reduce("max", sl.where(leads, ~own.token.view(U32), 0)).view(I32)
-        second = order.warp_max(sl.maximum(own.second, sl.where(leads, -math.inf, own.best)))
+        second = ranking.warp_max(sl.maximum(own.second, sl.where(leads, -math.inf, own.best)))
         second = sl.where(leaders & (leaders - 1) != 0, sl.maximum(best, second), second)
         return Part(own.top, best, second, token, sl.ballot(own.non_finite) != 0).words()
 
@@ -132,7 +132,7 @@ def _race_exactly(
                 token = base + course.offset
                 x = sl.flush(sl.without_nan(source.read(token, 1)()[0]))
                 score = weights.log(x) - sl.log(noise.exponential(sl, key, token, F32))
-                level = sl.where(x > -math.inf, order.sortable(score), 0)  # A scale that rounds to 0 hides a -inf.
+                level = sl.where(x > -math.inf, ranking.sortable(score), 0)  # A scale that rounds to 0 hides a -inf.
                 entry = Max().merge([level, ~token.view(U32)], [word.get() for word in best])
                 for word, value in zip(best, entry, strict=True):
                     word.set(value)

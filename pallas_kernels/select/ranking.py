@@ -1,4 +1,4 @@
-"""*Order* as integers, for the kernels: a token that comes earlier has a larger 64-bit key.
+"""Tokens rank by falling logit, and then by rising id. Here a token that ranks earlier has a larger 64-bit *key*.
 
 A key's high word is the *level* of the logit, which grows with it, and its low word falls with the id. A *floor*
 is any 64-bit number, and stands for the tokens whose keys are at least that.
@@ -52,7 +52,7 @@ def floor_at(x: Value) -> Value:
 
 
 @dataclasses.dataclass(frozen=True)
-class Order:
+class Ranking:
     """Keys for ids below `size`. Ids sit at the top of the low word, so that a search wastes no steps on it."""
 
     size: int

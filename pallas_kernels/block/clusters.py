@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
 
-PORTABLE = 8  # What CUDA allows without asking.
+from pallas_kernels.simt.bindings import checked_call
+from pallas_kernels.simt.kernel import PORTABLE_CLUSTER
 
 _EMPTY_KERNEL = b".version 7.8\n.target sm_90\n.address_size 64\n.visible .entry probe() { ret; }\n\0"
 _THREADS = 512  # Of the largest block that any kernel has.
@@ -19,11 +20,9 @@ def largest(device: int, shared_bytes: int) -> int:
     try:
         from cuda.bindings import driver
     except ImportError:
-        return PORTABLE
+        return PORTABLE_CLUSTER
 
-    def call(function: str, *arguments: Any) -> Any:
-        return checked_call(driver, function, *arguments)
-
+    call = functools.partial(checked_call, driver)
     call("cuInit", 0)
     call("cuCtxPushCurrent", call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", device)))
     try:
@@ -38,11 +37,3 @@ def largest(device: int, shared_bytes: int) -> int:
         return call("cuOccupancyMaxPotentialClusterSize", kernel, launch)
     finally:
         call("cuCtxPopCurrent")
-
-
-def checked_call(library: Any, function: str, *arguments: Any) -> Any:
-    """The first result of a function of `cuda.bindings`, if it has any."""
-    status, *results = getattr(library, function)(*arguments)
-    if status:
-        raise RuntimeError(f"{function} failed with {status.name}")
-    return next(iter(results), None)

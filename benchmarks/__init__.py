@@ -1,1 +1,1 @@
-"""Benchmark binaries. Run them from the repository root, as `python -m benchmarks.<name>`."""
+"""The benchmarks. `python -m benchmarks --list`, from the repository's root, describes them."""

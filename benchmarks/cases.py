@@ -84,3 +84,8 @@ def rotation(rows: Any, batch: int, dtype: Any = jnp.float32, most: int = 64) ->
         np.clip(np.ceil(_PAST_L2 / (batch * pool[0].nbytes)), 2, most if jax.default_backend() == "gpu" else 2)
     )
     return [jnp.take(pool, (np.arange(batch) + i * batch) % len(pool), 0) for i in range(copies)]
+
+
+@functools.lru_cache(2)
+def rotating_logits(kind: str, batch: int, vocab: int, dtype: Any, real_logits: str | None = None) -> list[jax.Array]:
+    return rotation(host_rows(kind, vocab, real_logits), batch, dtype, most=512 if vocab > 2048 else 32)

@@ -7,7 +7,8 @@ import importlib.metadata
 import json
 import platform
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -18,6 +19,7 @@ import jsampler
 _JSON = flags.DEFINE_string("json", None, "A file to write the results to.")
 
 T = TypeVar("T")
+_START = time.monotonic()
 
 
 @functools.cache
@@ -25,8 +27,14 @@ def _installed(package: str) -> str:
     return next((d.version for d in importlib.metadata.distributions(name=package)), "?")
 
 
+def _device() -> str:
+    """A suite may keep JAX on the CPU while PyTorch has the GPU."""
+    torch = sys.modules.get("torch")
+    return torch.cuda.get_device_name() if torch and torch.cuda.is_initialized() else jax.devices()[0].device_kind
+
+
 def environment() -> dict[str, str]:
-    versions = {"device": jax.devices()[0].device_kind, "python": platform.python_version()}
+    versions = {"device": _device(), "python": platform.python_version()}
     versions.update(jsampler=jsampler.__version__, jax=jax.__version__)
     for module, package in (("torch",) * 2, ("transformers",) * 2, ("flashinfer", "flashinfer-python"), ("vllm",) * 2):
         if module in sys.modules:
@@ -34,11 +42,25 @@ def environment() -> dict[str, str]:
     return versions
 
 
+def _tell(news: str) -> None:
+    print(f"[{time.monotonic() - _START:4.0f} s] {news}", file=sys.stderr, flush=True)
+
+
 def progress(items: Sequence[T], label: str) -> Iterator[T]:
     for i, item in enumerate(items):
         if i % max(1, len(items) // 10) == 0:
-            print(f"{label}: {i}/{len(items)}", file=sys.stderr, flush=True)
+            _tell(f"{label}: {i}/{len(items)}")
         yield item
+
+
+def collect(measured: Iterable[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """Gathers rows as they are measured, and names and saves each."""
+    rows = []
+    for row in measured:
+        rows.append(row)
+        _tell(f"row {len(rows)}: " + ", ".join(value for value in row.values() if isinstance(value, str)))
+        save(rows)
+    return rows
 
 
 def table(rows: Sequence[Mapping[str, Any]]) -> str:

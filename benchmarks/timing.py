@@ -58,3 +58,11 @@ def wall_time(call: Call, count: int, rounds: int = 3) -> float:
         _repeat(call, count)
         times.append(1e6 * (time.perf_counter() - start) / count)
     return sorted(times)[rounds // 2]
+
+
+def columns(call: Call, count: int, prefix: str = "") -> dict[str, float]:
+    """A table's columns for the wall time and, on a GPU, the device time."""
+    times = {f"{prefix}wall us": wall_time(call, count)}
+    if on_gpu():
+        times[f"{prefix}device us"] = sum(kernel_times(call, count).values())
+    return times

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -13,8 +14,8 @@ import torch
 from absl import app, flags
 
 import jsampler.torch as jt
-from benchmarks import cases, peers, reporting, timing
-from benchmarks.comparisons import rotating_logits
+from benchmarks import cases, catalogue, peers, reporting, timing
+from benchmarks.cases import rotating_logits
 from benchmarks.timing import Call
 
 _ENGINES = flags.DEFINE_list("engines", ["vllm", "qwen_tts"], "qwen_tts needs transformers, and no model.")
@@ -42,7 +43,8 @@ def _vllm_step(logits: list[Any], plug_in: bool, **settings: Any) -> Call:
 
     (batch, vocab), device = logits[0].shape, logits[0].device
     state = RequestState(batch, 256, batch, 0, vocab, device)
-    sampler = Sampler(SimpleNamespace(reasoning_config=None), batch, vocab, device, state)
+    config = SimpleNamespace(reasoning_config=None, speculative_config=None)
+    sampler = Sampler(config, batch, vocab, device, state)
     if plug_in:
         jsampler.engines.vllm.Sampler.adopt(sampler)
     for name, prompt in enumerate(cases.zipf_text(np.random.default_rng(0), batch, 200, vocab).tolist()):
@@ -83,20 +85,22 @@ def qwen_tts(batch: int) -> Iterator[tuple[str, Call, Call]]:
     yield "a frame of 16 codes", ours, stock
 
 
+_CASES = {"vllm": vllm, "qwen_tts": qwen_tts}
+_PACKAGES = {"vllm": "vllm", "qwen_tts": "transformers"}
+
+
+def _rows() -> Iterator[dict[str, Any]]:
+    for engine, batch in itertools.product(_ENGINES.value, map(int, _BATCHES.value)):
+        for case, *calls in _CASES[engine](batch):
+            row = {"engine": engine, "case": case, "B": batch}
+            for side, call in zip(("jsampler", "stock"), calls, strict=True):
+                row |= timing.columns(call, _CALLS.value, f"{side}, ")
+            yield row
+
+
 def main(_: list[str]) -> None:
-    rows = []
     for engine in _ENGINES.value:
-        for batch in map(int, _BATCHES.value):
-            for case, *calls in {"vllm": vllm, "qwen_tts": qwen_tts}[engine](batch):
-                row: dict[str, Any] = {"engine": engine, "case": case, "B": batch}
-                for side, call in zip(("jsampler", "stock"), calls, strict=True):
-                    row[f"{side}, wall us"] = timing.wall_time(call, _CALLS.value)
-                    if timing.on_gpu():
-                        row[f"{side}, device us"] = sum(timing.kernel_times(call, _CALLS.value).values())
-                rows.append(row)
-                reporting.save(rows)
-    reporting.report(rows)
-
-
-if __name__ == "__main__":
-    app.run(main)
+        if engine not in _CASES:
+            raise app.UsageError(f"--engines takes {', '.join(_CASES)}")
+        catalogue.require(f"--engines={engine}", _PACKAGES[engine])
+    reporting.report(reporting.collect(_rows()))

@@ -1,7 +1,7 @@
 """Tests the noise hard: uniformity, the lower tail, and independence of neighbouring ids, positions and seeds.
 
-    python -m benchmarks.noise_quality                 # 10^10 draws from the kernels, on a GPU.
-    python -m benchmarks.noise_quality --draws=1e7     # From XLA, on a CPU.
+    python -m benchmarks noise_quality                 # 10^10 draws from the kernels, on a GPU.
+    python -m benchmarks noise_quality --draws=1e7     # From XLA, on a CPU.
 
 It exits with 1 if a p-value is below 1e-4.
 """
@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.stats
-from absl import app, flags
+from absl import flags
 
 import jsampler
 from benchmarks import reporting
@@ -83,7 +83,3 @@ def main(_: list[str]) -> int:
     rows = examine(lambda keys, position, width: draw_noise(keys, position, width, "float32", source), _DRAWS.value)
     reporting.report([{**row, "source": source} for row in rows])
     return int(min(row["p-value"] for row in rows) < 1e-4)
-
-
-if __name__ == "__main__":
-    app.run(main)

@@ -1,6 +1,6 @@
 """Whether the helpers' time and memory level off in an eager loop whose lengths and batch sizes keep changing.
 
-    python -m benchmarks.growth [--library=torch]
+    python -m benchmarks growth [--library=torch]
 
 A step builds a history, appends to it, resets a row, and makes the three masks. Memory is the process's peak.
 """
@@ -15,7 +15,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from absl import app, flags
+from absl import flags
 
 from benchmarks import reporting
 
@@ -63,7 +63,3 @@ def main(_: list[str]) -> None:
             "peak memory, MB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
         })  # fmt: skip
     reporting.report(rows)
-
-
-if __name__ == "__main__":
-    app.run(main)

@@ -13,7 +13,7 @@ import numpy as np
 
 import jsampler
 from benchmarks import cases, peers
-from benchmarks.cases import TEMPERATURE, Filter
+from benchmarks.cases import TEMPERATURE, Filter, rotating_logits
 from benchmarks.peers import rotating
 from benchmarks.timing import Call
 
@@ -73,11 +73,6 @@ def _scratch_share(name: str, arguments: tuple[Any, ...], **static: Any) -> dict
     return {"scratch %": 100 * memory.temp_size_in_bytes / memory.argument_size_in_bytes}
 
 
-@functools.lru_cache(2)
-def rotating_logits(kind: str, batch: int, vocab: int, dtype: Any, real_logits: str | None = None) -> list[jax.Array]:
-    return cases.rotation(cases.host_rows(kind, vocab, real_logits), batch, dtype, most=512 if vocab > 2048 else 32)
-
-
 def _from_torch(logits: list[jax.Array], params: Any, **options: Any) -> Call:
     import torch
 
@@ -125,7 +120,7 @@ def own_float32(logits: list[jax.Array], params: Any) -> dict[str, Call]:
 
 
 def bare_read(logits: list[jax.Array], _: Any = None) -> dict[str, Call]:
-    from benchmarks.bare_read import read
+    from benchmarks.suites.speed.bare_read import read
 
     return {"bare read": rotating(read, logits), "XLA row maximum": rotating(jax.jit(lambda x: x.max(1)), logits)}
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from absl import app, flags
+from absl import flags
 
 import jsampler
 from benchmarks import cases, peers, reporting, timing
@@ -110,17 +110,9 @@ def rollout() -> Iterator[Side]:
 
 
 def main(_: list[str]) -> None:
-    rows = []
-    for sides in (from_logits, from_hidden, rollout):
-        for case, name, call, size in sides():
-            rows.append(
-                {"case": case, "by": name, "MiB": size / 2**20, "wall us": timing.wall_time(call, _CALLS.value)}
-            )
-            if timing.on_gpu():
-                rows[-1]["device us"] = sum(timing.kernel_times(call, _CALLS.value).values())
-            reporting.save(rows)
-    reporting.report(rows)
-
-
-if __name__ == "__main__":
-    app.run(main)
+    rows = (
+        {"case": case, "by": name, "MiB": size / 2**20, **timing.columns(call, _CALLS.value)}
+        for sides in (from_logits, from_hidden, rollout)
+        for case, name, call, size in sides()
+    )
+    reporting.report(reporting.collect(rows))

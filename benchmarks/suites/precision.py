@@ -1,7 +1,7 @@
 """Does a rare token win at its true rate? vLLM's two experiments, for stock JAX and for every path of jsampler.
 
-    python -m benchmarks.precision            # On a GPU.
-    python -m benchmarks.precision --small    # On a CPU: too few draws to catch stock JAX.
+    python -m benchmarks precision            # On a GPU.
+    python -m benchmarks precision --small    # On a CPU: too few draws to catch stock JAX.
 
 It exits with 1 if a count of ours is outside the 99.9% Poisson interval, or a draw of ours is 0.
 """
@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.stats
-from absl import app, flags
+from absl import flags
 
 import jsampler
 from benchmarks import reporting
@@ -131,7 +131,3 @@ def main(_: list[str]) -> int:
             reporting.save(rows)
     reporting.report(rows)
     return int(any(row["source"] != "stock" and (not row["inside"] or row.get("zeros")) for row in rows))
-
-
-if __name__ == "__main__":
-    app.run(main)

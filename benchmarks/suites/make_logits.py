@@ -1,13 +1,15 @@
 """Writes real next-token logits from a language model, in bfloat16 as engines hold them. Needs transformers.
 
-python -m benchmarks.make_logits --out=jsampler/data/logits.npz --rows=6   # The bundled rows.
-python -m benchmarks.make_logits --out=real.npz --rows=64                   # For `benchmarks.speed --real_logits`.
+python -m benchmarks make_logits --out=jsampler/data/logits.npz --rows=6   # The bundled rows.
+python -m benchmarks make_logits --out=real.npz --rows=64                   # For `cliffs --real_logits`.
 """
 
 from __future__ import annotations
 
 import numpy as np
-from absl import app, flags
+from absl import flags
+
+from benchmarks import reporting
 
 _MODEL = flags.DEFINE_string("model", "HuggingFaceTB/SmolLM2-135M-Instruct", "A causal language model.")
 _ROWS = flags.DEFINE_integer("rows", 6, "How many rows to write.", lower_bound=1)
@@ -32,17 +34,13 @@ def main(_: list[str]) -> None:
     torch.manual_seed(0)
     texts = [tokenizer(prompt, return_tensors="pt").input_ids for prompt in PROMPTS]
     rows, prompts = [], []
-    for row in range(_ROWS.value):  # Rows past the prompts continue them with sampled tokens.
+    for row in reporting.progress(range(_ROWS.value), "rows"):
+        # Rows past the prompts continue them with sampled tokens.
         text = texts[row % len(texts)]
         with torch.no_grad():
             logits = model(text).logits[0, -1]
         rows.append(logits.bfloat16().view(torch.int16).numpy().view(np.uint16))
         prompts.append(tokenizer.decode(text[0]))
         texts[row % len(texts)] = torch.cat([text, torch.multinomial(logits.softmax(0), 1)[None]], 1)
-        print(f"{row + 1}/{_ROWS.value}", end="\r", flush=True)
     np.savez_compressed(_OUT.value, bfloat16_bits=np.stack(rows), prompts=np.array(prompts), model=_MODEL.value)
-    print(f"wrote {len(rows)} rows of {len(rows[0])} logits to {_OUT.value}")
-
-
-if __name__ == "__main__":
-    app.run(main)
+    reporting.report([{"wrote": _OUT.value, "rows": len(rows), "V": len(rows[0])}])

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from benchmarks import cases, comparisons, engine_state
+from benchmarks import cases
 from benchmarks.cases import FILTERS, WIDE, Filter
+from benchmarks.suites.speed import comparisons, engine_state
 
 _DTYPES = (jnp.float32, jnp.bfloat16)
 _K_AND_P = Filter(50, 0.9)
@@ -141,9 +142,3 @@ def cpu(_: str | None) -> Iterator[Case]:
     for batch in (1, 32):
         case = _sampling(str(_K_AND_P), batch, WIDE, jnp.float32, 3, _K_AND_P, rivals=comparisons.transformers_chain)
         yield case._replace(clock="wall")
-
-
-SUITES = {
-    suite.__name__: suite
-    for suite in (headline, nvrtc, small_card, xla, stock, speech, speculative, features, pytorch, engine, cliffs, cpu)
-}

@@ -1,6 +1,6 @@
 """How long the first call of a shape takes, with empty caches and then with those that it left on disk.
 
-    python -m benchmarks.startup
+    python -m benchmarks startup
 
 Each figure comes from a fresh process, once its inputs are on the device.
 """
@@ -14,11 +14,8 @@ import tempfile
 import time
 from typing import Any
 
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-
 import jax
 import numpy as np
-from absl import app
 
 import jsampler
 from benchmarks import peers, reporting
@@ -79,7 +76,3 @@ def main(_: list[str]) -> None:
                 for row, future in zip(rows, futures, strict=True):
                     row[column] = future.result()
     reporting.report(rows)
-
-
-if __name__ == "__main__":
-    app.run(main)

@@ -11,7 +11,7 @@ import torch
 from absl import app, flags
 
 import jsampler.torch as jt
-from benchmarks import cases, reporting, timing
+from benchmarks import cases, catalogue, reporting, timing
 
 _PARTS = flags.DEFINE_list("parts", ["tokens", "speed", "refresh"], "What to run.")
 _MODELS = flags.DEFINE_list(
@@ -119,9 +119,7 @@ def speed() -> Iterator[dict[str, Any]]:
             }
             for side in ("bfloat16 logits", *_SCREENS):
                 call = functools.partial(_draw, side, states, layer, params)
-                row[f"{side}, wall us"] = timing.wall_time(call, _CALLS.value)
-                if timing.on_gpu():
-                    row[f"{side}, device us"] = sum(timing.kernel_times(call, _CALLS.value).values())
+                row |= timing.columns(call, _CALLS.value, f"{side}, ")
             yield row
 
 
@@ -137,8 +135,8 @@ def refresh() -> Iterator[dict[str, Any]]:
 
 def main(_: list[str]) -> None:
     parts = {"tokens": tokens, "speed": speed, "refresh": refresh}
-    reporting.report([row for part in _PARTS.value for row in parts[part]()])
-
-
-if __name__ == "__main__":
-    app.run(main)
+    if not set(_PARTS.value) <= parts.keys():
+        raise app.UsageError(f"--parts takes {', '.join(parts)}")
+    if _MODELS.value and _PARTS.value != ["refresh"]:
+        catalogue.require("--models", "transformers")
+    reporting.report(reporting.collect(row for part in _PARTS.value for row in parts[part]()))

@@ -10,11 +10,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from absl import app, flags
+from absl import flags
 
 import jsampler
 from benchmarks import cases, peers, reporting, timing
-from benchmarks.comparisons import rotating_logits
+from benchmarks.cases import rotating_logits
 
 _BATCHES = flags.DEFINE_list("batches", ["1", "32", "256"], "Rows in a call.")
 _DTYPES = flags.DEFINE_list("dtypes", ["bfloat16", "float32"], "Of the logits.")
@@ -63,16 +63,12 @@ def repeats() -> Iterator[dict[str, Any]]:
                 yield {"case": f"{name}, n={length}", "rows": kind, "B": 8, "us": _time(rule, [tokens])}
 
 
-def main(_: list[str]) -> None:
-    rows: list[dict[str, Any]] = []
+def options() -> Iterator[dict[str, Any]]:
     for dtype, batch in itertools.product(_DTYPES.value, map(int, _BATCHES.value)):
         for case, kind, *steps in pairs():
             ours, other = (_time(step, rotating_logits(kind, batch, _VOCAB.value, dtype)) for step in steps)
-            row = {"case": case, "rows": kind, "logits": dtype, "B": batch}
-            rows.append(row | {"us": ours, "times the other": ours / other})
-            reporting.save(rows)
-    reporting.report([*rows, *repeats()])
+            yield {"case": case, "rows": kind, "logits": dtype, "B": batch, "us": ours, "times the other": ours / other}
 
 
-if __name__ == "__main__":
-    app.run(main)
+def main(_: list[str]) -> None:
+    reporting.report(reporting.collect(itertools.chain(options(), repeats())))

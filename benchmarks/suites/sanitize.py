@@ -1,6 +1,6 @@
 """Launches every kernel, on rows that reach each of its branches, for compute-sanitizer to watch.
 
-    compute-sanitizer --tool memcheck --report-api-errors no --kernel-name kns=jsampler python -m benchmarks.sanitize
+    compute-sanitizer --tool memcheck --report-api-errors no --kernel-name kns=jsampler python -m benchmarks sanitize
 
 JSAMPLER_CARD=small gives it the kernels of a card without clusters. Each call must also repeat bit for bit.
 """
@@ -8,14 +8,9 @@ JSAMPLER_CARD=small gives it the kernels of a card without clusters. Each call m
 from __future__ import annotations
 
 import functools
-import os
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
-
-# One allocation for each array, or an access past its end would land in the same pool and go unseen.
-os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")
-os.environ.setdefault("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")
 
 import jax
 import numpy as np
@@ -201,7 +196,3 @@ def main(_: list[str]) -> None:
     if not jobs and not direct:
         raise app.UsageError(f"--only={_ONLY.value!r} matches no call")
     reporting.report([check(*job) for job in reporting.progress(jobs, "launching")] + direct)
-
-
-if __name__ == "__main__":
-    app.run(main)

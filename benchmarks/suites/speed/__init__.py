@@ -1,7 +1,7 @@
 """Times jsampler beside whichever of FlashInfer, vLLM, PyTorch and transformers are installed.
 
-python -m benchmarks.speed --json=speed.json --plot=speed.png
-python -m benchmarks.speed --suites=cliffs --only='flat.* B=32 '
+python -m benchmarks headline --json=speed.json --plot=speed.png
+python -m benchmarks cliffs --only='flat.* B=32 '
 """
 
 from __future__ import annotations
@@ -12,19 +12,17 @@ import os
 import re
 from typing import Any
 
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The peers need the card too.
-
 import jax
 import numpy as np
 from absl import app, flags
 
-from benchmarks import comparisons, reporting, timing
-from benchmarks.suites import SUITES, Case
+from benchmarks import catalogue, reporting, timing
+from benchmarks.suites.speed import comparisons, goals
+from benchmarks.suites.speed.goals import Case
 from pallas_kernels.block.card import CARDS, named_card
 
-_SUITES = flags.DEFINE_list("suites", None, f"Any of {', '.join(SUITES)}. By default headline, or cpu without a GPU.")
 _ONLY = flags.DEFINE_string("only", "", "Runs the cases whose '<name> B=<batch> V=<vocab> <dtype>' has this regex.")
-_REAL = flags.DEFINE_string("real_logits", None, "Rows from benchmarks.make_logits, in place of the bundled six.")
+_REAL = flags.DEFINE_string("real_logits", None, "Rows from the suite make_logits, in place of the bundled six.")
 _PLOT = flags.DEFINE_string("plot", None, "A PNG file for a plot of the headline suite.")
 
 
@@ -52,7 +50,8 @@ def _compile_ahead(chosen: list[Case]) -> None:
 
     distinct = {shape(case): case for case in chosen if case.clock == "device"}
     with concurrent.futures.ThreadPoolExecutor(min(12, os.cpu_count() or 1)) as pool:
-        list(pool.map(build_alone, distinct.values()))
+        for future in reporting.progress([pool.submit(build_alone, case) for case in distinct.values()], "compiling"):
+            future.result()
 
 
 def measure(suite: str, case: Case) -> dict[str, Any]:
@@ -77,15 +76,18 @@ def measure(suite: str, case: Case) -> dict[str, Any]:
     return {**row, **comparison.notes, "all": times}
 
 
-def main(_: list[str]) -> None:
-    names = _SUITES.value or ["headline" if timing.on_gpu() else "cpu"]
-    if unknown := set(names) - SUITES.keys():
-        raise app.UsageError(f"no such suite: {', '.join(unknown)}")
+def main(argv: list[str]) -> None:
+    names = argv[1:]
     if not timing.on_gpu() and names != ["cpu"]:
-        raise app.UsageError("every suite but cpu needs a GPU")
+        raise app.UsageError(f"JAX finds no GPU for {' '.join(names)}. The suite cpu runs without one.")
     if _PLOT.value and "headline" not in names:
         raise app.UsageError("--plot draws the headline suite")
-    chosen = [(name, c) for name in names for c in SUITES[name](_REAL.value) if re.search(_ONLY.value, _title(c))]
+    if _PLOT.value:
+        catalogue.require("--plot", "matplotlib")
+    every = [(name, case) for name in names for case in getattr(goals, name)(_REAL.value)]
+    chosen = [(name, case) for name, case in every if re.search(_ONLY.value, _title(case))]
+    if not chosen:
+        raise app.UsageError(f"--only={_ONLY.value!r} matches no case")
     _compile_ahead([case for _, case in chosen])
     rows: list[dict[str, Any]] = []
     for suite, case in reporting.progress(chosen, "timing"):
@@ -94,10 +96,6 @@ def main(_: list[str]) -> None:
         reporting.save(rows)
     reporting.report(rows)
     if _PLOT.value:
-        from benchmarks.plot import plot
+        from benchmarks.suites.speed.plot import plot
 
         plot(rows, reporting.environment()["device"], _PLOT.value)
-
-
-if __name__ == "__main__":
-    app.run(main)

@@ -1,6 +1,6 @@
 """Times the XLA implementation, beside that of another checkout if one is named, and compares their tokens.
 
-    python -m benchmarks.xla_path --baseline=../release --only='sample zipf'
+    python -m benchmarks xla_path --baseline=../release --only='sample zipf'
 
 "time" is the sum of the kernels' durations on a GPU, and the process's CPU time on a CPU. "copies" is XLA's temporary
 memory in float32 copies of the logits. Each checkout runs in a process of its own, and they are timed in turn.
@@ -21,8 +21,6 @@ import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -34,7 +32,6 @@ from benchmarks.cases import Filter
 
 _BASELINE = flags.DEFINE_string("baseline", None, "The root of another checkout.")
 _ONLY = flags.DEFINE_string("only", "", "Runs the cases whose title has this regex.")
-_WORKER = flags.DEFINE_bool("worker", False, "Times the checkout on PYTHONPATH, for the process that started this one.")
 
 _K_AND_P, _WIDE_K_AND_P = Filter(50, 0.9), Filter(1000, 0.95)
 _FILTERS = (_K_AND_P, Filter(p=0.9), Filter())
@@ -133,7 +130,8 @@ def _measure(case: Case, program: Any) -> dict[str, Any]:
     return dict(time=sum(kernels.values()) or cpu_time, wall=wall, copies=copies, tokens=tokens, kernels=kernels)
 
 
-def _work() -> None:
+def _work(_: list[str]) -> None:
+    """Times the checkout on PYTHONPATH, with that checkout's `benchmarks` too."""
     first_calls = {} if timing.on_gpu() else _first_calls()
     chosen = [case for case in _cases() if re.search(_ONLY.value, str(case))]
     shapes = list(dict.fromkeys(map(_program, chosen)))
@@ -145,12 +143,13 @@ def _work() -> None:
     input()
     for result in first_calls.items():
         print(json.dumps(result))
-    for case in sorted(chosen, key=lambda case: (case.function, case.kind, case.batch, case.dtype)):
+    chosen.sort(key=lambda case: (case.function, case.kind, case.batch, case.dtype))
+    for case in reporting.progress(chosen, "timing"):
         print(json.dumps([str(case), _measure(case, programs[_program(case)])]), flush=True)
 
 
 def _run_checkouts(roots: list[str]) -> list[dict[str, Any]]:
-    command, pipe = [sys.executable, "-P", __file__, "--worker", f"--only={_ONLY.value}"], subprocess.PIPE
+    command, pipe = [sys.executable, "-P", __file__, f"--only={_ONLY.value}"], subprocess.PIPE
     workers = [
         subprocess.Popen(command, env={**os.environ, "PYTHONPATH": root}, stdin=pipe, stdout=pipe, text=True)
         for root in roots
@@ -165,11 +164,9 @@ def _run_checkouts(roots: list[str]) -> list[dict[str, Any]]:
 
 
 def main(_: list[str]) -> None:
-    if _WORKER.value:
-        return _work()
     if _BASELINE.value and not os.path.isdir(os.path.join(_BASELINE.value, "jsampler")):
         raise app.UsageError(f"{_BASELINE.value} is not a checkout of jsampler")
-    ours, *baselines = _run_checkouts(list(filter(None, [str(pathlib.Path(__file__).parents[1]), _BASELINE.value])))
+    ours, *baselines = _run_checkouts(list(filter(None, [str(pathlib.Path(__file__).parents[2]), _BASELINE.value])))
     rows = []
     for title, new in ours.items():
         row = {"case": title, "time us": new["time"], "wall us": new["wall"], "copies": new.get("copies")}
@@ -181,5 +178,5 @@ def main(_: list[str]) -> None:
     reporting.report(rows)
 
 
-if __name__ == "__main__":
-    app.run(main)
+if __name__ == "__main__":  # As `_run_checkouts` starts it.
+    app.run(_work)

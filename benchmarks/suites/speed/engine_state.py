@@ -11,9 +11,9 @@ import numpy as np
 
 import jsampler
 from benchmarks import cases, peers
-from benchmarks.cases import TEMPERATURE, Filter
-from benchmarks.comparisons import Comparison, drafted, positions, require_equal, rotating_logits, row_keys
+from benchmarks.cases import TEMPERATURE, Filter, rotating_logits
 from benchmarks.peers import rotating
+from benchmarks.suites.speed.comparisons import Comparison, drafted, positions, require_equal, row_keys
 from benchmarks.timing import Call
 
 _K_AND_P = Filter(50, 0.9)

@@ -1,6 +1,6 @@
 """Bytes and collectives per step of vocabulary-sharded sampling, against an all-gather of the logits.
 
-    python -m benchmarks.collectives
+    python -m benchmarks collectives
 
 It runs on CPU devices and measures no time. Bytes are the sizes of the collectives' results on one device.
 """
@@ -17,7 +17,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
-from absl import app, flags
+from absl import flags
 from jax.sharding import PartitionSpec as P
 
 import jsampler
@@ -79,7 +79,3 @@ def main(_: list[str]) -> None:
                 "bfloat16 all-gather / ours": whole.nbytes / sum(sizes), "float32": 2 * whole.nbytes / sum(sizes),
             })  # fmt: skip
     reporting.report(rows)
-
-
-if __name__ == "__main__":
-    app.run(main)

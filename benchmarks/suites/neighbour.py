@@ -1,6 +1,6 @@
 """The GPU memory that `jsampler.torch` adds while PyTorch holds 90% of the card.
 
-python -m benchmarks.neighbour
+python -m benchmarks neighbour
 """
 
 from __future__ import annotations
@@ -36,7 +36,3 @@ def main(_: list[str]) -> None:
         added = (_outside_pytorch() - before) / 1e6
         rows.append({"after": name, "PyTorch holds, GB": held.nbytes / 1e9, "added so far, MB": added})
     reporting.report(rows)
-
-
-if __name__ == "__main__":
-    app.run(main)

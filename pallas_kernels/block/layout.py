@@ -192,12 +192,8 @@ def choose_layout(
 def in_one_turn(card: Card, teams: int, layout: Layout) -> Layout:
     """`layout` with clusters of 16 and a warp for each tile, if the card has that many to spare."""
     tiles, blocks = layout.tiles * layout.blocks, LARGE_CLUSTER
-    if (
-        card.largest_cluster < blocks
-        or tiles <= 8 * layout.blocks
-        or tiles > 16 * blocks
-        or teams > tuning.MOST_LARGE_TEAMS
-    ):
+    has_spare_clusters = card.largest_cluster >= blocks and teams <= tuning.MOST_LARGE_TEAMS
+    if not (has_spare_clusters and 8 * layout.blocks < tiles <= 16 * blocks):
         return layout
     return dataclasses.replace(layout, blocks=blocks, threads=128 * max(2, ceil_div(tiles, 4 * blocks)), ahead=1)
 

@@ -9,7 +9,7 @@ from pallas_kernels.block.card import Card
 from pallas_kernels.block.layout import Layout, Stage, usable_multiprocessors
 from pallas_kernels.block.team import Team
 from pallas_kernels.simt import language as sl
-from pallas_kernels.simt.kernel import Allocation, Kernel, Thread
+from pallas_kernels.simt.kernel import Allocation, Kernel, Thread, bytes_in
 from pallas_kernels.simt.language import I64, Value
 from pallas_kernels.simt.memory import Array, ArraySpec
 from pallas_kernels.spec.operands import Operands, Results
@@ -27,15 +27,11 @@ _SPILLABLE = (
 )  # fmt: skip
 
 
-def _shared_size(memory: Memory) -> int:
-    return sum(allocation.size for allocation in memory.values() if allocation.space == "shared")
-
-
 def _spill(memory: Memory, card: Card) -> Memory:
     """Moves arrays to global memory until the rest fit."""
     memory = dict(memory)
     for name in _SPILLABLE:
-        if name in memory and not card.fits(_shared_size(memory)):
+        if name in memory and not card.fits(bytes_in(memory)):
             memory[name] = memory[name]._replace(space="global")
     return memory
 
@@ -84,7 +80,7 @@ class Plan:
         blocks = self.operands.shape[0] * teams * layout.blocks
         outnumber_multiprocessors = blocks > usable_multiprocessors(self.card, layout.clustered)
         needs_two = outnumber_multiprocessors and layout.threads == 256 and not layout.resident
-        if needs_two and not self.card.fits(_shared_size(memory_for(layout)), blocks=2):
+        if needs_two and not self.card.fits(bytes_in(memory_for(layout)), blocks=2):
             needs_two = False
             layout = layout if layout.clustered else dataclasses.replace(layout, threads=512)
         earlier = self._earlier_results(layout.stage)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Sequence
 
 from pallas_kernels.simt import language as sl
-from pallas_kernels.simt.language import U64, Value
+from pallas_kernels.simt.language import U32, U64, Value, Var
 
 Words = list[Value]
 
@@ -33,6 +34,20 @@ class Max:
 
     def result(self, words: Words) -> Words:
         return words
+
+
+class RunningMax:
+    """A thread's `Max` of the tuples that it has met so far."""
+
+    def __init__(self, length: int) -> None:
+        self.words = [Var(0, U32) for _ in range(length)]
+
+    def assign(self, words: Sequence[Value | int]) -> None:
+        for word, value in zip(self.words, words, strict=True):
+            word.set(value)
+
+    def include(self, words: Words) -> None:
+        self.assign(Max().merge(words, [word.get() for word in self.words]))
 
 
 class Sum:

@@ -27,7 +27,7 @@ class Tile:
 
     def __init__(self, team: Team, index: Value) -> None:
         layout, lane = team.layout, team.lane
-        self.index, self._lane = index, lane
+        self._lane = lane
         self.row_index = index * layout.blocks + team.rank
         first = self.row_index * layout.tile + lane * RUN
         self.starts: list[Value] = [Displaced(first, i * 32 * RUN) for i in range(layout.height)]

@@ -61,13 +61,15 @@ def _count(thread: Thread, row: Value, added: Value, vocab: int) -> None:
     for number, tokens in enumerate(lists):
         is_mine = (warp == number) & (lane < added)
         token = sl.where(is_mine, tokens.load(lane, where=is_mine), token)
-    change, acts = Var(0, I32), Var((token >= 0) & (token < vocab))
+    change = Var(0, I32)
+    acts = Var((token >= 0) & (token < vocab))
     for i in sl.loop(0, added):
         for number, tokens in enumerate(lists):
             same = tokens.load(i) == token
             change.set(change + sl.where(same, -1 if number else 1, 0, I32))
             acts.set(acts & ~(same & (32 * number + i < thread.index)))
-    counts, token = thread.arrays["counts"].at(row), sl.maximum(token, 0)
+    counts = thread.arrays["counts"].at(row)
+    token = sl.maximum(token, 0)
     counts.store(token, counts.load(token, where=acts) + change, where=acts)
 
 
@@ -111,7 +113,8 @@ def _tasks_to_append(thread: Thread, slot: Value) -> Value:
 
 
 def _append_to_slot(thread: Thread, slot: Value, vocab: int) -> None:
-    task, left = Var(thread.task), Var(_tasks_to_append(thread, slot))
+    task = Var(thread.task)
+    left = Var(_tasks_to_append(thread, slot))
     for _ in sl.repeat_while(lambda: left > 0):
         with sl.when(_slot_of(thread, task.get()) == slot):
             _append(thread, task.get(), slot, vocab)

@@ -79,7 +79,8 @@ def _score(team: Team, request: Value, draft_index: Value, options: Options) -> 
     token = team.results.tokens.item(request, draft_index).astype(I32)
     with sl.when(token >= 0):
         raw = RawLogits(team, request, draft_index, options.vocab).started()
-        task, truncation = RowTask(raw, options, exact=options.shows_kept_set), None
+        task = RowTask(raw, options, exact=options.shows_kept_set)
+        truncation = None
         task.scan()
         if task.exact:
             truncation = Truncation(task.row, task.rules)

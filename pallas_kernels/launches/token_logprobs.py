@@ -10,6 +10,7 @@ from pallas_kernels.block.reductions import Max, Sum
 from pallas_kernels.block.team import Team
 from pallas_kernels.load.scored import ScoredRow
 from pallas_kernels.select import ranking
+from pallas_kernels.select.weights import UNIT, as_mass
 from pallas_kernels.simt import language as sl
 from pallas_kernels.simt.kernel import Allocation
 from pallas_kernels.simt.language import BOOL, F32, I32, U32, U64, Value, Var
@@ -19,7 +20,6 @@ from pallas_kernels.spec.options import Options
 
 MAX_CHOSEN = 256  # A thread for each.
 
-_UNIT = 2.0**40  # Threads add up in fixed point. A row of 2^21 tokens fits 64 bits.
 _LN_2 = math.log(2)
 
 
@@ -43,9 +43,9 @@ class _Softmax:
         level, any_nan = team.reduce(Max(ranking.sortable(self.top)), Max((~(self.top == self.top)).astype(U32)))
         self.has_nan = any_nan != 0
         self._raise_top(ranking.unsortable(level))
-        sums = team.reduce(*[Sum(sl.rounded(sl.absolute(x) * _UNIT, U64)) for x in (self.mass, self.moment)])
-        self.mass.set(sums[0].astype(F32) / _UNIT)
-        self.moment.set(sums[1].astype(F32) / -_UNIT)
+        sums = team.reduce(*[Sum(as_mass(sl.absolute(x))) for x in (self.mass, self.moment)])
+        self.mass.set(sums[0].astype(F32) / UNIT)
+        self.moment.set(sums[1].astype(F32) / -UNIT)
 
     def _raise_top(self, top: Value) -> None:
         shift = self.row.exponent(self.top, top)
@@ -71,7 +71,8 @@ class _Softmax:
 def _score(team: Team, request: Value, index: Value, options: Options) -> None:
     row, results = ScoredRow(team, request, options), team.results
     softmax = _Softmax(row, options.return_entropy)
-    top, bad = softmax.top.get(), softmax.has_nan | row.rules.bad
+    top = softmax.top.get()
+    bad = softmax.has_nan | row.rules.bad
     keeps_one, first = sl.constant(False, BOOL), Var(0, I32)
     if options.logprobs_mode.startswith("processed") and team.operands.kept is None:
         keeps_one = row.rules.greedy | (top == math.inf)
@@ -79,7 +80,8 @@ def _score(team: Team, request: Value, index: Value, options: Options) -> None:
         first.set(softmax.keep_ties(keeps_one))
 
     mass = sl.where(top > -math.inf, softmax.mass, 1)
-    log_mass, mean = sl.where(bad, math.nan, sl.log(mass)), softmax.moment * _LN_2 / mass
+    log_mass = sl.where(bad, math.nan, sl.log(mass))
+    mean = softmax.moment * _LN_2 / mass
     for place in team.share_of(team.operands.tokens.shape[-1]):
         token, x = row.chosen(place)
         z = sl.where((x == top) | keeps_one, 0, (x - top) * row.scale)
@@ -96,7 +98,9 @@ def _pull_back(team: Team, request: Value, index: Value, options: Options) -> No
     row, operands = ScoredRow(team, request, options), team.operands
     ids, amounts = team.shared["ids"], team.shared["amounts"]
     assert operands.cotangent is not None
-    count, width, out = operands.tokens.shape[-1], operands.logits.shape[-1], team.results.gradient.at(request, index)
+    count = operands.tokens.shape[-1]
+    width = operands.logits.shape[-1]
+    out = team.results.gradient.at(request, index)
     top, inverse_mass, mean, gate = operands.normaliser.at(request, index).load_run(0, 4)
     floor = sl.where(gate > 0, -math.inf, math.inf, F32)  # No token of a row with a closed gate is above it.
     by_entropy = operands.entropy_cotangent and operands.entropy_cotangent.item(request, index)

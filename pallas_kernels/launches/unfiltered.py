@@ -1,12 +1,10 @@
 """`sample` with no filter, which can race a row as it arrives and keep nothing of it.
 
 A few short rows fit the registers of a cluster each. A few longer ones are cut into parts for the whole card, and a
-second launch judges those. In a large batch a team streams each row.
+second launch reduces those. In a large batch a team streams each row.
 """
 
 from __future__ import annotations
-
-import dataclasses
 
 from pallas_kernels.block import tuning
 from pallas_kernels.block.layout import FULL_HEIGHT, LARGE_CLUSTER, Layout, ceil_div, choose_layout, has_room
@@ -15,10 +13,11 @@ from pallas_kernels.block.team import Team
 from pallas_kernels.load.adjustments import Adjustments
 from pallas_kernels.load.logits import ProcessedLogits, RawLogits
 from pallas_kernels.load.request import Rules, draw_key
+from pallas_kernels.rows.planning import without_needless_prefetch
 from pallas_kernels.rows.results import write_draw
 from pallas_kernels.rows.task import status_of
-from pallas_kernels.select.partial_argmax import Course, Part, Standings, judge
-from pallas_kernels.select.rough_race import Groups, Stream, score_likeliest
+from pallas_kernels.select.partial_argmax import ArgmaxReduction, PartialArgmax, PartLayout, PlacedPart, reduce_parts
+from pallas_kernels.select.rough_race import GroupNoise, StreamingRace, score_likeliest
 from pallas_kernels.simt import language as sl
 from pallas_kernels.simt.kernel import PORTABLE_CLUSTER, Allocation
 from pallas_kernels.simt.language import F32, I32, U32, Value
@@ -34,7 +33,8 @@ class _Request:
     """Rules are read after the key, since their division holds up every load that follows it."""
 
     def __init__(self, team: Team, index: Value, options: Options) -> None:
-        self.team, self.index, self.options, self.row = team, index, options, sl.constant(0, I32)
+        self.team, self.index, self.options = team, index, options
+        self.row = sl.constant(0, I32)
         self.source = ProcessedLogits(RawLogits(team, index, self.row, options.vocab), None)
 
     def key(self) -> Words:
@@ -43,52 +43,56 @@ class _Request:
     def rules(self) -> Rules:
         return Rules.read(self.team.operands, self.index, self.options)
 
-    def hold(self, warp: Value, warps: int) -> tuple[Value, Part, Rules]:
-        """This lane's first token and its part. Real rows crowd their best tokens, so groups are dealt in turn."""
+    def hold(self, warp: Value, warps: int) -> tuple[Value, PartialArgmax, Rules]:
+        """This lane's first token and its part. A real row's best tokens lie close, so groups are dealt in turn."""
         lane, step = self.team.lane, warps * GROUP
         first = warp * GROUP + lane
         in_flight = [self.source.read(first + start, 1) for start in range(0, self.options.vocab, step)]
         sl.scheduling_barrier()  # Or the loads wait for the key.
-        groups, rules = Groups(self.key(), warp + warps * lane), self.rules()
-        return first, score_likeliest(groups, first, step, [finish()[0] for finish in in_flight], rules), rules
+        groups = GroupNoise(self.key(), warp + warps * lane)
+        rules = self.rules()
+        logits = [finish()[0] for finish in in_flight]
+        return first, score_likeliest(groups, first, step, logits, rules), rules
 
-    def finish(self, rules: Rules, course: Course, parts: list[tuple[Value, Part]]) -> None:
-        row = judge(self.team, self.source, self.key, rules, course, parts)
+    def finish(self, rules: Rules, layout: PartLayout, parts: list[PlacedPart]) -> None:
+        row = reduce_parts(self.team, self.source, self.key, rules, layout, parts)
         write_draw(self.team, self.index, self.row, row.token, status_of(row.non_finite, row.top, rules))
 
 
 def _stream(team: Team, index: Value, _: Value, options: Options) -> None:
     request = _Request(team, index, options)
     request.source.raw.prefetch_first_tiles()
-    stream = Stream(team, request.source, request.key(), request.rules())
-    stream.run()
-    first, course = stream.course
-    request.finish(stream.rules, course, [(first, stream.part)])
+    race = StreamingRace(team, request.source, request.key(), request.rules())
+    race.run()
+    first, layout = race.placement()
+    request.finish(race.rules, layout, [(first, race.part)])
 
 
 def _race_held(team: Team, index: Value, _: Value, options: Options) -> None:
-    request, warps = _Request(team, index, options), team.layout.blocks * team.layout.warps
+    request = _Request(team, index, options)
+    warps = team.layout.blocks * team.layout.warps
     first, part, rules = request.hold(team.rank * team.layout.warps + team.warp, warps)
-    request.finish(rules, Course(team.lane * (warps * GROUP), 1, 1), [(first, part)])
+    request.finish(rules, PartLayout(team.lane * (warps * GROUP), step=1, length=1), [(first, part)])
 
 
 def _race_parts(team: Team, index: Value, block: Value, options: Options) -> None:
     warp, records = block * team.layout.warps + team.warp, team.results.parts
     _, part, rules = _Request(team, index, options).hold(warp, records.shape[1])
-    standings = Standings([part], rules)
-    records.at(index, warp).store_run(0, standings.across_warp(standings.words), where=team.lane == 0)
+    reduction = ArgmaxReduction([part], rules)
+    records.at(index, warp).store_run(0, reduction.across_warp(reduction.words), where=team.lane == 0)
 
 
 def _reduce_parts(team: Team, index: Value, _: Value, options: Options) -> None:
-    request, warps, parts = _Request(team, index, options), team.results.parts.shape[1], []
+    request = _Request(team, index, options)
+    warps, parts = team.results.parts.shape[1], []
     for warp in (team.thread + first for first in range(0, warps, team.layout.threads)):
         words = team.results.parts.at(index).load_run(4 * warp, 4, where=warp < warps)
-        parts.append((warp * GROUP, Part.of(words)))
-    request.finish(request.rules(), Course(team.lane, warps * GROUP, options.vocab), parts)
+        parts.append((warp * GROUP, PartialArgmax.unpack(words)))
+    request.finish(request.rules(), PartLayout(team.lane, step=warps * GROUP, length=options.vocab), parts)
 
 
 def _stream_memory(layout: Layout) -> Memory:
-    return layout.team_memory() | {"bar": Allocation(1, U32)}
+    return layout.team_memory() | {"threshold": Allocation(1, U32)}
 
 
 def _plan_held(plan: Plan, outputs: Results[ArraySpec]) -> bool:
@@ -122,8 +126,8 @@ def _plan_stream(plan: Plan, outputs: Results[ArraySpec]) -> bool:
     layout = choose_layout(plan.card, requests, width, width)
     if requests <= plan.card.multiprocessors and layout.tiles > 2 * layout.warps:
         return False
-    if plan.operands.logits.dtype == F32 and layout.tiles > 8 * layout.warps:  # A prefetch only slows such loads.
-        layout = dataclasses.replace(layout, ahead=0)
+    if layout.tiles > 8 * layout.warps:
+        layout = without_needless_prefetch(plan, layout)
     plan.launch("race_stream", _stream, outputs, layout, _stream_memory)
     return True
 
@@ -136,10 +140,5 @@ def plan_unfiltered(plan: Plan, outputs: Results[ArraySpec]) -> bool:
     (_, rows, width), options = plan.operands.shape, plan.options
     tokens_alone = not options.shows_kept_set and options.num_logprobs is None
     is_plain = not options.truncate and options.noise_dtype == F32 and not Adjustments.wanted(plan.operands)
-    return (
-        rows == 1
-        and width in tuning.UNFILTERED_WIDTHS
-        and tokens_alone
-        and is_plain
-        and any(way(plan, outputs) for way in _WAYS)
-    )
+    is_one_wide_row = rows == 1 and width in tuning.UNFILTERED_WIDTHS
+    return is_one_wide_row and tokens_alone and is_plain and any(way(plan, outputs) for way in _WAYS)

@@ -43,21 +43,26 @@ class _Request:
     """What the rows of a request share. Lane j holds row j's draft, coin and key, so each costs one hash in all."""
 
     def __init__(self, team: Team, index: Value, options: Options, is_sequential: bool = False) -> None:
-        self.team, self.index, self.options, self.is_sequential = team, index, options, is_sequential
+        self.team, self.index, self.options = team, index, options
+        self.is_sequential = is_sequential
         operands = team.operands
         self.drafts = num_drafts(operands, index)
         self.draft = draft_token(operands, index, team.lane, options.vocab)
-        key, position = row_key(operands, index), integer(operands.position, index)
+        key = row_key(operands, index)
+        position = integer(operands.position, index)
         step = integer(operands.step, index) + team.lane
         counter = noise.counter(position, Purpose.SAMPLE, step)
         if options.method == "token":
-            self.coin = noise.coin(sl, noise.stream(key, position, Purpose.ACCEPT, step), options.noise_dtype)
-            # The row after the last draft samples a bonus token, and any other recovers.
-            pairs = zip(counter, noise.counter(position, Purpose.RECOVER, step), strict=True)
-            first, second = (sl.where(team.lane == self.drafts, bonus, recovery) for bonus, recovery in pairs)
-            counter = first, second
+            coin_key = noise.stream(key, position, Purpose.ACCEPT, step)
+            self.coin = noise.coin(sl, coin_key, options.noise_dtype)
+            counter = self._bonus_or_recovery(counter, noise.counter(position, Purpose.RECOVER, step))
         self.key = noise.threefry(key, *counter)
         self.rules = Rules.read(operands, index, options)
+
+    def _bonus_or_recovery(self, bonus: noise.Words, recovery: noise.Words) -> noise.Words:
+        """The row after the last draft samples a bonus token, and any other recovers."""
+        first, second = (sl.where(self.team.lane == self.drafts, *pair) for pair in zip(bonus, recovery, strict=True))
+        return first, second
 
 
 class _Draft:
@@ -94,7 +99,8 @@ class _Draft:
             self._scan_beside(self.q)
             return
         if isinstance(self.q, DraftSoftmax):
-            self.row.saw_non_finite.set((~self.bonus & (self.q.non_finite != 0)).astype(U32))
+            is_flagged = ~self.bonus & (self.q.non_finite != 0)
+            self.row.saw_non_finite.set(is_flagged.astype(U32))
         self.task.scan()
 
     def _q_at_draft(self) -> Value:
@@ -104,17 +110,19 @@ class _Draft:
 
     def settle(self) -> tuple[Truncation, Value]:
         """Scans and truncates the row. Also returns P / Q at the draft."""
-        row, pending_level = self.row, self.row.level_at(self.token)
+        row = self.row
+        pending_level = row.level_at(self.token)  # This load and the next overlap the scan.
         q = self._q_at_draft()
         self.scan()
         level = pending_level()
         truncation = Truncation(row, self.rules)
         truncation.settle()
-        kept = row.ranking.key(level, self.token) >= truncation.floor
-        p = sl.where(kept, row.weights.of(ranking.unsortable(level)) * truncation.inverse_mass(), 0)
-        possible = p > 0
+        is_kept = row.ranking.key(level, self.token) >= truncation.floor
+        weight = row.weights.of(ranking.unsortable(level))
+        p = sl.where(is_kept, weight * truncation.inverse_mass(), 0)
+        is_possible = p > 0
         ratio = sl.where(self.rules.greedy, 1, p / sl.maximum(q, 0))
-        return truncation, sl.where(possible, ratio, 0)
+        return truncation, sl.where(is_possible, ratio, 0)
 
     def bound_noise(self, races: Value) -> None:
         """Most rows draw nothing, so the scan leaves this out."""
@@ -130,38 +138,47 @@ class _Recovery(Race):
 
     def __init__(self, draft: _Draft, truncation: Truncation) -> None:
         super().__init__(draft.row, draft.noise)
-        self.draft, self.inverse = draft, truncation.inverse_mass()
+        self.draft = draft
+        self.inverse_mass = truncation.inverse_mass()
         self.total_weight = as_weight(truncation.mass, self.noise.dtype)
         self.subtracts = Var(~draft.bonus & ~draft.rules.greedy)
 
     def _weigher(self, token: Value) -> Callable[[Value], Value]:
-        draft, plain = self.draft, super()._weigher(token)
-        q = draft.q.read(token, 1) if draft.q else lambda: [(token == draft.token).astype(F32)]
+        draft = self.draft
+        plain = super()._weigher(token)
+        pending_q = draft.q.read(token, 1) if draft.q else lambda: [(token == draft.token).astype(F32)]
 
         def weigh(x: Value) -> Value:
-            p = self.row.weights.of(x) * self.inverse
-            residual = sl.flush(sl.maximum(p - q()[0], 0))
+            p = self.row.weights.of(x) * self.inverse_mass
+            residual = sl.flush(sl.maximum(p - pending_q()[0], 0))
             log_weight = sl.log(residual.astype(self.noise.dtype) * self.total_weight)  # On the row's own scale.
             return sl.where(self.subtracts, log_weight, plain(x))
 
         return weigh
 
 
+def _recover(race: _Recovery, truncation: Truncation, rejected: Value) -> None:
+    """Races the residual of a rejected draft, and then P if that was empty."""
+    again = Var(rejected)
+    for _ in sl.repeat_while(again.get):
+        likely_share = sl.where(race.subtracts, _LIKELY_RESIDUAL, 1, F32)
+        truncation.draw_settled(race, likely_share)
+        again.set(race.subtracts & (race.key == 0))
+        race.subtracts.set(False)
+
+
 def _by_token(draft: _Draft) -> Verdict:
     request = draft.request
     truncation, ratio = draft.settle()
-    coin, status = sl.shuffle(request.coin, draft.index), draft.task.status()
+    coin = sl.shuffle(request.coin, draft.index)
+    status = draft.task.status()
     accepted = coin < ratio.astype(coin.dtype)
     race = _Recovery(draft, truncation)
     if request.is_sequential:
         with sl.when(accepted):
             _prefetch(request.team, request.index, draft.index + 1, request.options)
     draft.bound_noise(~accepted)
-    again = Var(~accepted)
-    for _ in sl.repeat_while(again.get):  # An empty residual is raced again as P.
-        truncation.draw_settled(race, sl.where(race.subtracts, _LIKELY_RESIDUAL, 1, F32))
-        again.set(race.subtracts & (race.key == 0))
-        race.subtracts.set(False)
+    _recover(race, truncation, ~accepted)
     return {CHANCE: accepted.astype(F32), STATUS: status, TOKEN: race.token}
 
 
@@ -205,7 +222,8 @@ def _verdict(request: _Request, draft_index: Value) -> Verdict:
 def verify(team: Team, request: Value, draft_index: Value, options: Options) -> None:
     """The verdict of a row that does not exist is zeros."""
     _prefetch(team, request, draft_index, options)
-    shared, verdict = _Request(team, request, options), [Var(0, U32) for _ in range(VERDICT_WORDS)]
+    shared = _Request(team, request, options)
+    verdict = [Var(0, U32) for _ in range(VERDICT_WORDS)]
     with sl.when(draft_index <= shared.drafts):
         for word, value in _verdict(shared, draft_index).items():
             verdict[word].set(value.view(U32))
@@ -220,16 +238,18 @@ def scan_alone(team: Team, request: Value, draft_index: Value, options: Options)
 
 def verify_in_sequence(team: Team, request: Value, options: Options) -> list[Value]:
     """Lane j gets the words of row j's verdict from CHANCE on, which are zeros after a rejection."""
-    index, wanted = Var(0, I32), Var(True, BOOL)
+    index = Var(0, I32)
+    goes_on = Var(True, BOOL)
     _prefetch(team, request, index.get(), options)
     shared = _Request(team, request, options, is_sequential=True)
     held = {word: Var(0, U32) for word in (CHANCE, STATUS, TOKEN)}
-    for _ in sl.repeat_while(wanted.get):
+    for _ in sl.repeat_while(goes_on.get):
         verdict = _verdict(shared, index.get())
         for word, own in held.items():
             own.set(sl.where(team.lane == index, verdict[word].view(U32), own))
-        wanted.set((verdict[CHANCE] != 0) & (index < shared.drafts))
+        accepted = verdict[CHANCE] != 0
+        goes_on.set(accepted & (index < shared.drafts))
         index.set(index + 1)
-        with sl.when(wanted):
+        with sl.when(goes_on):
             team.sync()  # The next scan writes to its peers.
     return [own.get() for own in held.values()]

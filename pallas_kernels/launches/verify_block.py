@@ -30,7 +30,8 @@ class _Target(Source):
         self.logits = ProcessedLogits(RawLogits(team, request, draft_index, vocab).started(), rules.penalties)
         self.depth, self.weights = self.logits.depth, Softmax(rules.scale)
         top, level, last, inverse_mass = team.results.verdicts.at(request, draft_index).load_run(TOP, 4)
-        self.weights.top, self.factor = top.view(F32), inverse_mass.view(F32) * weight
+        self.weights.top = top.view(F32)
+        self.factor = inverse_mass.view(F32) * weight
         self.level, self.last = level, last.view(I32)
 
     def anticipate(self, tile: Tile) -> None:
@@ -106,7 +107,9 @@ class Block:
 
 def race_residual(team: Team, request: Value, draft_index: Value, options: Options) -> None:
     """Leaves the residual's mass and the token recovered from it, or zeros if the round cannot end at this draft."""
-    block, mass, token = Block(team, request, options), Var(0, F32), Var(0, I32)
+    block = Block(team, request, options)
+    mass = Var(0, F32)
+    token = Var(0, I32)
     with sl.when(block.may_end_at(draft_index)):
         residual = block.residual(draft_index)
 

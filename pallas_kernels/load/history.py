@@ -41,7 +41,8 @@ class History:
         operands = team.operands
         assert operands.counts is not None
         self.team, self.vocab, self.penalties = team, vocab, penalties
-        self._request, self._num_drafts = request, path_length(operands, request, draft_index)
+        self._request = request
+        self._num_drafts = path_length(operands, request, draft_index)
         self.counts, self.seen = operands.counts.at(request), team.shared["seen"]
         self._load_seen(operands.seen and operands.seen.at(request), allowed)
         self._inverse = 1 / penalties.repetition

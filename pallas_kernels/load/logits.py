@@ -89,7 +89,8 @@ class ProcessedLogits(Source):
         self._bias = operands.bias and operands.bias.at(request)
         if operands.row_bias:
             self._bias = operands.row_bias.at(request, raw.draft_index)
-        self._adjustments, self.depth = None, raw.depth
+        self._adjustments = None
+        self.depth = raw.depth
         if Adjustments.wanted(operands):
             self._adjustments = Adjustments(raw.team, request, raw.draft_index, raw.vocab, penalties, self._bits)
             self.depth, self.reads_any_block = 2, False

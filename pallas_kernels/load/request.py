@@ -144,5 +144,7 @@ class Rules:
         if options.truncate:
             reach = sl.log(min_p) if options.order.unscaled else sl.log(min_p) * temperature
         n_sigma = None if n_sigma is None else sl.where(greedy, 0, n_sigma)
-        log_min_p, scale, p = sl.where(good, reach, -math.inf, F32), 1 / temperature, sl.where(greedy, 1, p)
+        log_min_p = sl.where(good, reach, -math.inf, F32)
+        scale = 1 / temperature
+        p = sl.where(greedy, 1, p)
         return Rules(scale, k, p, log_min_p, greedy, ~good, penalties, options.truncate, options.order, n_sigma)

@@ -1,10 +1,11 @@
-"""A row as a trainer scores it: read in plain order by one block, with the kept set of its rollout applied."""
+"""A row as a trainer scores it: read from start to end by one block, with the kept set of its rollout applied."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
 
+from pallas_kernels.block.layout import ceil_div
 from pallas_kernels.block.team import Team
 from pallas_kernels.load.additions import bits_at, token_at
 from pallas_kernels.load.logits import ProcessedLogits, RawLogits
@@ -21,10 +22,13 @@ _RUN, _IN_FLIGHT = 8, 4  # Tokens in a thread's run, and the runs that it loads 
 class ScoredRow:
     def __init__(self, team: Team, request: Value, options: Options) -> None:
         first, kept = sl.constant(0, I32), team.operands.kept
-        self.team, self.vocab, self.rules = team, options.vocab, Rules.read(team.operands, request, options)
+        self.team = team
+        self.vocab = options.vocab
+        self.rules = Rules.read(team.operands, request, options)
         self.scale = sl.constant(1, F32) if options.logprobs_mode.startswith("raw") else self.rules.scale
         self._logits = ProcessedLogits(RawLogits(team, request, first, options.vocab), None)
-        self._kept, self._tokens = kept and kept.at(request, first), team.operands.tokens.at(request, first)
+        self._kept = kept and kept.at(request, first)
+        self._tokens = team.operands.tokens.at(request, first)
 
     def read(self, start: Value, count: int) -> Pending:
         """A dropped token is -inf, unless it is NaN."""
@@ -40,7 +44,7 @@ class ScoredRow:
     def sweep(self, width: int) -> Iterator[list[tuple[Value, list[Value]]]]:
         """A loop over this thread's share of `width` columns. Each turn has a few runs, with their first ids."""
         stride = self.team.layout.threads * _RUN
-        runs = min(_IN_FLIGHT, -(-width // stride))
+        runs = min(_IN_FLIGHT, ceil_div(width, stride))
         for first in sl.loop(self.team.thread * _RUN, width, runs * stride):
             starts = [first + i * stride for i in range(runs)]
             in_flight = [self.read(start, _RUN) for start in starts]

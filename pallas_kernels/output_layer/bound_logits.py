@@ -56,14 +56,16 @@ def _as_word(four: list[Value]) -> Value:
 def _split_state(thread: Thread) -> None:
     """A block writes one state as two int8 planes, and then its step, its norm and its product with the mean row."""
     hidden, columns, planes = (thread.arrays[name] for name in ("hidden", "columns", "planes"))
-    depth, padded, first_row, second_row = hidden.shape[1], columns.shape[1], sl.constant(0, I32), sl.constant(1, I32)
+    depth, padded = hidden.shape[1], columns.shape[1]
+    first_row, second_row = sl.constant(0, I32), sl.constant(1, I32)
     starts = [thread.index * 4 + first for first in range(0, padded, 4 * _STATE_THREADS)]
 
     def load(row: Pointer, stop: int) -> list[Value]:
         return [x for start in starts for x in row.load_run(start, 4, stop=stop)]
 
     given, scales = load(hidden.at(thread.task), depth), load(columns.at(first_row), padded)
-    mean, state = load(columns.at(second_row), padded), list(map(operator.mul, given, scales))
+    mean = load(columns.at(second_row), padded)
+    state = list(map(operator.mul, given, scales))
     largest = _across_block(thread, "largest", sl.maximum, sl.tree(sl.maximum, list(map(sl.absolute, state))))
     step = sl.maximum(largest, TINY_NORM) / MOST
     in_steps = [x / step for x in state]
@@ -105,7 +107,9 @@ def _multiply(
 
 def _bound(thread: Thread, blocks: int, share: _Share) -> None:
     arrays, (vocab, padded) = thread.arrays, thread.arrays["weights"].shape
-    count, line, quad = arrays["count"].item(), thread.index % 32 // 4, thread.index % 4
+    count = arrays["count"].item()
+    line = thread.index % 32 // 4
+    quad = thread.index % 4
     first_token = (thread.task % blocks * (_PRODUCT_THREADS // 32) + thread.index // 32) * share.tokens
     tokens = [first_token + line + i for i in range(0, share.tokens, 8)]
     firsts = [thread.task // blocks * _MOST_STATES + 8 * i for i in range(share.eights)]
@@ -126,7 +130,8 @@ def _bound(thread: Thread, blocks: int, share: _Share) -> None:
         step, norm, shift, _ = arrays["states"].at(sl.minimum(row, count - 1)).load_run(0, 4)
         for i, (token, bias, (scale, by_norm, by_step, _)) in enumerate(zip(tokens, biases, numbers, strict=True)):
             high, low = (sums[i // 2][2 * eight + plane][i % 2 * 2 + odd].astype(F32) for plane in (0, 1))
-            estimate, radius = (high + low * (1 / LOW_PLANE)) * step * scale + shift, norm * by_norm + step * by_step
+            estimate = (high + low * (1 / LOW_PLANE)) * step * scale + shift
+            radius = norm * by_norm + step * by_step
             for name, edge in (("lower", estimate - radius), ("upper", estimate + radius)):
                 arrays[name].at(row).store(token, edge + bias, where=(token < vocab) & (row < count))
 
@@ -140,7 +145,8 @@ def bound_kernels(arrays: Mapping[str, ArraySpec]) -> list[Kernel]:
         "split_state", _split_state, {name: arrays[name] for name in ("hidden", "columns")}, states, exchanges,
         tasks=rows, cluster=1, threads=_STATE_THREADS,
     )  # fmt: skip
-    share, weights = _Share.of(rows, padded), dataclasses.replace(arrays["weights"], streamed=True)
+    share = _Share.of(rows, padded)
+    weights = dataclasses.replace(arrays["weights"], streamed=True)
     blocks = ceil_div(vocab, share.tokens * _PRODUCT_THREADS // 32)
     product = Kernel(
         "bound_logits",

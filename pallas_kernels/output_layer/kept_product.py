@@ -35,8 +35,10 @@ def logits_kernels(arrays: Mapping[str, ArraySpec]) -> list[Kernel]:
 def _sum_rows(thread: Thread, blocks: int) -> None:
     """A thread makes a run of one sum, term after term. So no sum is atomic, and none is stored in float32."""
     arrays, row, lane = thread.arrays, thread.task // blocks, thread.index % 32
-    depth, column = arrays["table"].shape[1], (thread.task % blocks * _THREADS + thread.index) * _RUN
-    stop, sums = arrays["stops"].item(row), [Var(0, F32) for _ in range(_RUN)]
+    depth = arrays["table"].shape[1]
+    column = (thread.task % blocks * _THREADS + thread.index) * _RUN
+    stop = arrays["stops"].item(row)
+    sums = [Var(0, F32) for _ in range(_RUN)]
     for first in sl.loop(arrays["starts"].item(row), stop, 32):
         sources = arrays["sources"].at().load(first + lane, where=first + lane < stop, fill=-1)
         amounts = sl.where(sources >= 0, arrays["amounts"].at().load(first + lane, where=first + lane < stop), 0)

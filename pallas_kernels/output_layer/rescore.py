@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 import operator
 from collections.abc import Mapping
 
 from pallas_kernels.block.layout import ceil_div
 from pallas_kernels.output_layer import checksum
+from pallas_kernels.output_layer.dot import add_products
 from pallas_kernels.simt import language as sl
 from pallas_kernels.simt.kernel import Kernel, Thread
 from pallas_kernels.simt.language import F32, I32, U32, Value, Var
@@ -18,21 +18,19 @@ from pallas_kernels.spec.options import Status
 
 _WARPS = 8  # In a block.
 _MOST_TEAMS = 16  # Of 32 warps, for each row.
-_WORDS_IN_FLIGHT, _RUNS_IN_FLIGHT = 10, 8
+_WORDS_IN_FLIGHT = 10
 _FLAG_THREADS = 32 * _MOST_TEAMS // 4  # Each reads what four warps found.
 
 
 def _dot_and_checksum(weights: Pointer, state: Pointer, depth: int, lane: Value) -> tuple[Value, Value]:
     """Both from one reading of the weights. Every lane gets the same bits."""
-    runs = min(_RUNS_IN_FLIGHT, ceil_div(depth, 32 * checksum.RUN))
     total, terms = Var(0, F32), Var(0, U32)
+
+    def add_term(start: Value, run: list[Value]) -> None:
+        terms.set(terms + checksum.term([x.view(U32) for x in run], start.view(U32)))
+
     lane = sl.opaque(lane)  # Or each run's offsets would be kept from token to token, in up to 30 registers.
-    for first in sl.loop(0, depth, 32 * checksum.RUN * runs):
-        starts = [first + (lane + 32 * i) * checksum.RUN for i in range(runs)]
-        left, right = ([row.load_run(start, checksum.RUN, stop=depth) for start in starts] for row in (weights, state))
-        total.set(total + sl.total(list(map(operator.mul, itertools.chain(*left), itertools.chain(*right)))))
-        for start, run in zip(starts, left, strict=True):
-            terms.set(terms + checksum.term([x.view(U32) for x in run], start.view(U32)))
+    add_products(total, weights, state, depth, lane, add_term)
     found = checksum.shortened(sl.warp_reduce("add", terms.get()))
     return sl.across_warp(operator.add, total.get()), found.view(I32).astype(F32)
 
@@ -51,7 +49,8 @@ def _copy_others(thread: Thread, row: Value, places: list[Value], words: list[Va
 
 def _rescore(thread: Thread, teams: int) -> None:
     """Likely tokens have neighbouring ids. So a warp takes one bit of many words, and not all the bits of a few."""
-    arrays, lane, warp = thread.arrays, thread.index % 32, thread.task * _WARPS + thread.index // 32
+    arrays, lane = thread.arrays, thread.index % 32
+    warp = thread.task * _WARPS + thread.index // 32
     row, team, bit = warp // (32 * teams), warp // 32 % teams, warp % 32
     words, depth, stride = arrays["candidates"].shape[1], arrays["weight"].shape[1], 32 * teams
     in_flight = min(_WORDS_IN_FLIGHT, ceil_div(words, stride))
@@ -60,9 +59,8 @@ def _rescore(thread: Thread, teams: int) -> None:
         places = [first + lane + i * stride for i in range(in_flight)]
         loaded = [arrays["candidates"].at(row).load(place, where=place < words).view(U32) for place in places]
         if "others" in arrays:
-            _copy_others(
-                thread, row, [first + bit + i * stride for i in range(in_flight)], [sl.shuffle(x, bit) for x in loaded]
-            )
+            own_places = [first + bit + i * stride for i in range(in_flight)]
+            _copy_others(thread, row, own_places, [sl.shuffle(x, bit) for x in loaded])
         mine = Var(sl.tree(operator.or_, [(word >> bit.view(U32) & 1) << i for i, word in enumerate(loaded)]))
         for _ in sl.repeat_while(lambda: sl.ballot(mine != 0) != 0):  # noqa: B023
             owner = sl.trailing_zeros(sl.ballot(mine != 0))
@@ -98,7 +96,8 @@ def rescore_kernels(arrays: Mapping[str, ArraySpec]) -> list[Kernel]:
     outputs = {"logits": ArraySpec((rows, vocab), F32, scratch="others" not in arrays)}
     if "others" not in arrays:
         outputs["changed"] = ArraySpec((rows, warps), I32)
-    body, tasks = functools.partial(_rescore, teams=warps // 32), rows * warps // _WARPS
+    body = functools.partial(_rescore, teams=warps // 32)
+    tasks = rows * warps // _WARPS
     return [Kernel("rescore", body, dict(arrays), outputs, {}, tasks, cluster=1, threads=32 * _WARPS)]
 
 

@@ -44,7 +44,8 @@ def _least_kept(task: RowTask, screens: Value) -> Value:
 
 
 def _screen(team: Team, request: Value, index: Value, options: Options) -> None:
-    operands, bounds = team.operands, functools.partial(RawLogits, team, request, index, options.vocab)
+    operands = team.operands
+    bounds = functools.partial(RawLogits, team, request, index, options.vocab)
     lower = bounds(loosen=functools.partial(as_lower_bound, sl)).started()
     noise = KeyedNoise(team, draw_key(operands, request, index, options.purpose), options.noise_dtype)
     task = RowTask(lower, options, exact=False)
@@ -53,7 +54,9 @@ def _screen(team: Team, request: Value, index: Value, options: Options) -> None:
 
     screens = (sl.absolute(row.top) < math.inf) & ((rules.p == 1) | (not options.order.whole_mass))
     screens = screens if rules.n_sigma is None else screens & (rules.n_sigma == 0)
-    least, race, score = sl.flush(_least_kept(task, screens)), Race(row, noise), Var(-math.inf, F32)
+    least = sl.flush(_least_kept(task, screens))
+    race = Race(row, noise)
+    score = Var(-math.inf, F32)
     if options.shown is None:  # Without a filter only the winner matters, and its score is at least this one's.
         with sl.when(screens & (rules.k == UNLIMITED) & (rules.p == 1) & (rules.log_min_p == -math.inf)):
             race.above(sl.constant(ranking.FINITE, U64), row.weights.log_mass(row.total))

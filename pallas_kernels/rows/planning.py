@@ -36,6 +36,12 @@ def _is_heavy(plan: Plan, is_sequential: bool) -> bool:
     return is_sequential and (operands.mask is not None or options.method != "token" or options.noise_dtype != F32)
 
 
+def without_needless_prefetch(plan: Plan, layout: Layout) -> Layout:
+    """With a block for every multiprocessor, float32 loads keep the memory busy, and a prefetch only slows them."""
+    fills_card = plan.operands.shape[0] > plan.card.multiprocessors
+    return dataclasses.replace(layout, ahead=0) if fills_card and plan.operands.logits.dtype == F32 else layout
+
+
 def launch_on_rows(
     plan: Plan,
     name: str,
@@ -52,7 +58,8 @@ def launch_on_rows(
     `reads_draft` rows beside the logits has twice the traffic, and gains from a larger cluster.
     """
     (requests, rows, width), options = plan.operands.shape, plan.options
-    teams, heavy = 1 if is_sequential else rows, _is_heavy(plan, is_sequential)
+    teams = 1 if is_sequential else rows
+    heavy = _is_heavy(plan, is_sequential)
     scanned = ("row", "raw") if options.reports("raw") else ("row",)
 
     def memory(layout: Layout) -> Memory:
@@ -68,9 +75,8 @@ def launch_on_rows(
         heavy=heavy,
         is_sequential=is_sequential,
     )
-    if layout.blocks == teams == 1 and plan.operands.logits.dtype == F32 and not (heavy or is_sequential):
-        # With a block for every multiprocessor, their own loads keep the memory busy, and a prefetch only slows them.
-        layout = dataclasses.replace(layout, ahead=0) if requests > plan.card.multiprocessors else layout
+    if layout.blocks == teams == 1 and not (heavy or is_sequential):
+        layout = without_needless_prefetch(plan, layout)
     if reads_draft and not heavy:
         layout = in_one_turn(plan.card, requests * teams, layout)
     hands_over = plan.operands.top_n_sigma is None  # A summary holds no deviation.

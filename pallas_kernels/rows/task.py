@@ -43,7 +43,8 @@ class RowTask:
         weighs = ((rules.k == UNLIMITED) & ((rules.p < 1) | self.exact)) | options.reports("scaled")
         if options.order.whole_mass:
             weighs = weighs | (rules.p < 1)
-        queue, self.source = Queue(team), ProcessedLogits(raw, rules.penalties)
+        queue = Queue(team)
+        self.source = ProcessedLogits(raw, rules.penalties)
         self.row = Row(
             queue,
             self.source,

@@ -28,8 +28,11 @@ def for_each_top(row: Row, count: int, visit: Callable[[Value, Value], None], at
     """
     if count <= _FEW:
         row = row.with_depth(1)  # Few groups are opened, and less code compiles sooner.
-    team, candidates, one_chunk = row.team, TopCandidates(row), count <= SMALL_K
-    ceiling, everything = Var(ranking.NOTHING, U64), sl.constant(ranking.EVERYTHING, U64)
+    team = row.team
+    candidates = TopCandidates(row)
+    one_chunk = count <= SMALL_K
+    ceiling = Var(ranking.NOTHING, U64)
+    everything = sl.constant(ranking.EVERYTHING, U64)
     wanted = count if at_most is None else sl.minimum(at_most, count)
     for first in sl.loop(0, wanted, SMALL_K):
         k = sl.minimum(first + SMALL_K, wanted)

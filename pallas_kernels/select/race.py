@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-from pallas_kernels.block.reductions import Max
+from pallas_kernels.block.reductions import Max, RunningMax
 from pallas_kernels.block.team import Team
 from pallas_kernels.block.tiles import first_token
 from pallas_kernels.load.probabilities import Residual
@@ -44,11 +43,11 @@ class Race:
     def __init__(self, row: Row, source: KeyedNoise | CallerNoise) -> None:
         self.row, self.team, self.noise = row, row.team, source
         # Equal scores go to the lower id, so the words compare as (score, ~id, level).
-        self._words = [Var(0, U32) for _ in range(source.dtype.itemsize // 4 + 2)]
+        self._best = RunningMax(source.dtype.itemsize // 4 + 2)
 
     @property
     def key(self) -> Value:
-        return sl.join([self._words[-2].get(), self._words[-1].get()], U64)
+        return sl.join([self._best.words[-2].get(), self._best.words[-1].get()], U64)
 
     @property
     def token(self) -> Value:
@@ -56,12 +55,8 @@ class Race:
 
     @property
     def score(self) -> Value:
-        bits = sl.join([word.get() for word in self._words[-3::-1]], np.dtype(f"u{self.noise.dtype.itemsize}"))
+        bits = sl.join([word.get() for word in self._best.words[-3::-1]], np.dtype(f"u{self.noise.dtype.itemsize}"))
         return sl.where(self.key == 0, -math.inf, ranking.unsortable(bits, self.noise.dtype))
-
-    def _assign(self, words: list[Any]) -> None:
-        for word, value in zip(self._words, words, strict=True):
-            word.set(value)
 
     def _weigher(self, token: Value) -> Callable[[Value], Value]:
         """What turns the value of `token` into its log-weight, which must not exceed the row's own."""
@@ -74,7 +69,7 @@ class Race:
         runs = runs & (score > -math.inf)
         words = (*sl.split(ranking.sortable(score))[::-1], *sl.split(key))
         entry = [sl.where(runs, word, 0) for word in words]
-        self._assign(Max().merge(entry, [word.get() for word in self._words]))
+        self._best.include(entry)
 
     def among(self, candidates: TopCandidates, count: Value) -> None:
         """Races the first `count` candidates. Every block does so for itself."""
@@ -83,7 +78,7 @@ class Race:
             key = candidates.keys.load(team.thread, where=team.thread < count)
             token = sl.where(key == 0, 0, self.row.ranking.token(key))
             self._enter(token, key, team.thread < count)
-        self._assign(team.reduce_block(Max(*self._words)))
+        self._best.assign(team.reduce_block(Max(*self._best.words)))
 
     def needed(self, group: Value, score_threshold: Value) -> Value:
         """The value with which a token of `group` may reach the threshold. The NaN of inf - inf rules out none."""
@@ -128,7 +123,9 @@ class Race:
         Otherwise the threshold falls towards its score by steps: a token can score so far below its group's
         bound that every group would contend.
         """
-        team, row, reaches = self.team, self.row, self.row.reaches(floor)
+        team = self.team
+        row = self.row
+        reaches = self.row.reaches(floor)
         score_threshold = Var(sl.without_nan(log_mass - _SHORTFALL))
         rounds, done = Var(0, I32), Var(False, BOOL)
 
@@ -137,10 +134,10 @@ class Race:
             falls_short = ranking.unsortable(row.levels.load(group)) < self.needed(group, score_threshold)
             return kept & ~falls_short
 
-        self._assign([0] * len(self._words))
+        self._best.assign([0] * len(self._best.words))
         for _ in sl.repeat_while(lambda: ~done):
             self._open(row.queue.fill(contends), floor, score_threshold.get())
-            self._assign(team.reduce(Max(*self._words)))
+            self._best.assign(team.reduce(Max(*self._best.words)))
             score = self.score.astype(F32)
             done.set(score >= score_threshold)
             score_threshold.set(sl.where(rounds < _STEPS_DOWN, sl.maximum(score_threshold - _STEP_DOWN, score), score))

@@ -9,7 +9,7 @@ import contextlib
 import copy
 from collections.abc import Callable, Iterator, Sequence
 
-from pallas_kernels.block.layout import RUN
+from pallas_kernels.block.layout import RUN, ceil_div
 from pallas_kernels.block.reductions import Max, Sum
 from pallas_kernels.block.tiles import GROUP_LANES, clear_padding, first_token, groups_through, local_group
 from pallas_kernels.load.source import Source
@@ -61,7 +61,8 @@ class Row:
         team = self.team = queue.team
         self.queue, self.source, self.weights, self.weighs = queue, source, weights, weighs
         self.sums = sl.constant(False, BOOL) if weighs is None else weighs | guesses
-        self.ranking, self._depth = ranking.Ranking(team.layout.span), depth or source.depth
+        self.ranking = ranking.Ranking(team.layout.span)
+        self._depth = depth or source.depth
         self.levels, self.masses, self.bests = (team.shared[f"{name}_{x}"] for x in ("levels", "masses", "bests"))
         self.scan_scale: Value | None = None
         self.spread: Spread | None = None
@@ -120,7 +121,7 @@ class Row:
         team = self.team
         count = self.queue.fill(self.reaches(floor) if highest is None else self._between(floor, highest))
         at_once = team.layout.threads // GROUP_LANES
-        depth = min(self._depth, -(-team.layout.groups // at_once))
+        depth = min(self._depth, ceil_div(team.layout.groups, at_once))
         for first in sl.loop(team.thread // GROUP_LANES, count, at_once * depth):
             in_flight = []
             for place in (first + i * at_once for i in range(depth)):

@@ -46,7 +46,9 @@ def _group_maximum(lane: Value, maxima: list[Value]) -> Value:
         if len(maxima) == 1:
             maxima = [sl.maximum(maxima[0], sl.shuffle_xor(maxima[0], distance))]
             continue
-        upper, pairs, maxima = lane & distance != 0, zip(maxima[0::2], maxima[1::2], strict=True), []
+        upper = lane & distance != 0
+        pairs = zip(maxima[0::2], maxima[1::2], strict=True)
+        maxima = []
         for even, odd in pairs:
             kept, handed = sl.where(upper, odd, even), sl.where(upper, even, odd)
             maxima.append(sl.maximum(kept, sl.shuffle_xor(handed, distance)))
@@ -60,7 +62,9 @@ class _Apart:
         self.row, self.used, self.top, self._total = row, False, Var(-math.inf, F32), Var(0, F32)
 
     def add(self, values: list[Value]) -> None:
-        row, self.used, top_before = self.row, True, self.top.get()
+        row = self.row
+        self.used = True
+        top_before = self.top.get()
         (values,), _, best = clean([values], row.saw_non_finite)
         self.top.set(sl.maximum(top_before, best))
         if row.weighs is not None:
@@ -138,7 +142,8 @@ class _Scanner:
     def conclude(self, top_level: Value) -> None:
         """Takes the row's maximum. Each warp adds up the tiles' masses for itself."""
         row, tiles = self.row, self.team.layout.tiles * self.team.layout.blocks
-        row.weights.top, total = ranking.unsortable(top_level), Var(0, U64)
+        row.weights.top = ranking.unsortable(top_level)
+        total = Var(0, U64)
         if row.weighs is not None:
             with sl.when(row.sums):
                 for first in sl.loop(self.team.lane, tiles, _TILES_A_TURN):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from typing import NamedTuple
 
-from pallas_kernels.block.layout import BINS
+from pallas_kernels.block.layout import BINS, ceil_div
 from pallas_kernels.block.reductions import Max
 from pallas_kernels.select import ranking
 from pallas_kernels.select.row import Row
@@ -61,7 +61,7 @@ class _Histogram:
         """Also reduces `extra`, which saves it a barrier of its own."""
         team, layout = self.team, self.team.layout
         team.sync()
-        share = -(-BINS // (layout.blocks * layout.threads))
+        share = ceil_div(BINS, layout.blocks * layout.threads)
         first = (team.rank * layout.threads + team.thread) * share
         amounts = [self._of_team(first + i) for i in range(share)]
         before = team.sum_before(sl.total(amounts))

@@ -10,7 +10,8 @@ import numpy as np
 from pallas_kernels.simt import language as sl
 from pallas_kernels.simt.language import F32, LOG2_E, U64, Value
 
-UNIT = 2.0**40  # A *mass* is a sum of weights as an integer, in which a weight of 1 is this much.
+# A *mass* is a sum of weights as an integer, in which a weight of 1 is this much. That of 2^21 tokens fits 64 bits.
+UNIT = 2.0**40
 
 
 def as_mass(weight: Value) -> Value:

@@ -144,10 +144,6 @@ class _Emitter(PtxEmitter):
         self.statements.append("}")
 
 
-def entry_point(kernel: Kernel) -> str:
-    return f"jsampler_{kernel.name}"
-
-
 def source(kernel: Kernel) -> str:
     """The kernel takes one structure, with 8 bytes for each of `kernel.inputs` and then of `kernel.written`."""
     emitter = _Emitter(kernel)
@@ -157,6 +153,6 @@ def source(kernel: Kernel) -> str:
         threads=kernel.threads,
         blocks=kernel.occupancy,
         cluster=f"__cluster_dims__({kernel.cluster}, 1, 1)" if kernel.cluster > 1 else "",
-        name=entry_point(kernel),
+        name=kernel.entry_point,
         body="\n".join(emitter.declarations + emitter.statements),
     )

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from pallas_kernels.simt import cuda_source, nvrtc
+from pallas_kernels.simt import nvrtc
 from pallas_kernels.simt.bindings import checked_call
 from pallas_kernels.simt.kernel import PORTABLE_CLUSTER, Kernel
 
@@ -71,7 +71,7 @@ _arguments = _Arguments()
 
 
 def _function(kernel: Kernel, image: bytes) -> Any:
-    function = call("cuModuleGetFunction", call("cuModuleLoadData", image), cuda_source.entry_point(kernel).encode())
+    function = call("cuModuleGetFunction", call("cuModuleLoadData", image), kernel.entry_point.encode())
     names = _library().CUfunction_attribute
     call("cuFuncSetAttribute", function, names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.size())
     if kernel.cluster > PORTABLE_CLUSTER:

@@ -29,6 +29,10 @@ class Allocation(NamedTuple):
         return -(-self.length * self.dtype.itemsize // 16) * 16
 
 
+def bytes_in(memory: Mapping[str, Allocation], space: Space = "shared") -> int:
+    return sum(allocation.size for allocation in memory.values() if allocation.space == space)
+
+
 @dataclasses.dataclass(frozen=True)
 class Thread:
     """What a body is given: who it is, and its memory by name."""
@@ -57,9 +61,13 @@ class Kernel:
     threads: int
     occupancy: int = 1
 
+    @property
+    def entry_point(self) -> str:
+        return f"jsampler_{self.name}"
+
     def size(self, space: Space = "shared") -> int:
         """The bytes of one block's arrays in `space`."""
-        return sum(allocation.size for allocation in self.memory.values() if allocation.space == space)
+        return bytes_in(self.memory, space)
 
     @property
     def written(self) -> dict[str, ArraySpec]:

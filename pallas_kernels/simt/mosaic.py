@@ -181,13 +181,13 @@ def _aligned(x: jax.Array) -> jax.Array:
 def launch(kernel: Kernel, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
     """Runs `kernel` as a Pallas Mosaic GPU kernel, and returns its outputs."""
     plgpu = jax_versions.pallas_mosaic_gpu()
-    name, names = f"jsampler_{kernel.name}", [*kernel.inputs, *kernel.written]
+    names = [*kernel.inputs, *kernel.written]
     ref_types = [jax_versions.input_ref_type()] * len(kernel.inputs) + [plgpu.RefType()] * (len(kernel.written) + 1)
 
     def body(*refs: Any) -> None:
         @plgpu.inline_mgpu(arg_types=(plgpu.Layout.WG_SPLAT(()), *ref_types))
         def emit(_: Any, task: Any, *memrefs: Any) -> None:
-            jax_versions.pin_module_name(name)
+            jax_versions.pin_module_name(kernel.entry_point)
             jax_versions.drop_hopper_prologue()
             with ir.Location.unknown():
                 by_name = dict(zip(names, memrefs[:-1], strict=True))
@@ -208,7 +208,7 @@ def launch(kernel: Kernel, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
         grid_names=("task",),
         num_threads=halves(kernel) * kernel.threads // _WARPGROUP,
         thread_name="warpgroup",
-        kernel_name=name,
+        kernel_name=kernel.entry_point,
         **clusters,
     )(*map(_aligned, arrays))
     return [*map(_aligned, written[: len(kernel.outputs)])]

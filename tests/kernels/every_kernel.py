@@ -10,9 +10,9 @@ from jax import ShapeDtypeStruct as Shape
 import jsampler
 from jsampler._calls.execution import execute
 from jsampler._calls.inputs import gather_with
+from jsampler._ops.output_layer.quantising import Quantised
 from pallas_kernels.block.card import named_card
 from pallas_kernels.simt import mosaic
-from pallas_kernels.spec.screen import Quantised
 
 WIDE = 151_936
 KEY, TOP_P = Shape((2,), jnp.uint32), jsampler.SamplingParams(top_p=0.9)

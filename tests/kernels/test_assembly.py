@@ -16,9 +16,12 @@ from jax.experimental import topologies
 
 from pallas_kernels.block.card import CARDS, REGISTERS
 from pallas_kernels.launches.append import append_kernel
+from pallas_kernels.output_layer.rescore import flag_kernels
 from pallas_kernels.simt import cuda_source, mosaic, nvrtc
 from pallas_kernels.simt.language import I32, I64
+from pallas_kernels.simt.memory import ArraySpec
 from tests.kernels.every_kernel import CALLS, planned
+from tests.simt import every_operation
 
 pytestmark = pytest.mark.assembly
 
@@ -111,3 +114,18 @@ def check_kernels(assemble, name, call):
 def test_nvrtc_builds_the_kernel_that_appends(name, window):
     report, _ = by_nvrtc(append_kernel(151_936, window, I64, I32), CARDS[name])
     assert f"for '{TARGETS[name]}'" in report
+
+
+def test_nvrtc_builds_the_kernel_that_flags_stale_rows(name):
+    (kernel,) = flag_kernels({"status": ArraySpec((8,), I32), "changed": ArraySpec((8, 512), I32)})
+    assert f"for '{TARGETS[name]}'" in by_nvrtc(kernel, CARDS[name])[0]
+
+
+@pytest.mark.parametrize("assemble", [by_mosaic, by_nvrtc])
+def test_every_operation_of_the_language_assembles(process, assemble, name):
+    for scope in ("block", "cluster") if CARDS[name].largest_cluster > 1 else ("block",):
+        assert f"for '{TARGETS[name]}'" in process.submit(report_on_operations, assemble, name, scope).result()
+
+
+def report_on_operations(assemble, name, scope):
+    return assemble(every_operation.kernel(scope, {}), CARDS[name])[0]

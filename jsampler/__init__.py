@@ -1,10 +1,9 @@
 """Exact, fused token sampling for JAX. `jsampler.torch` has the same functions for PyTorch."""
 
-from jsampler.constraints import allowed_ids_mask, bad_words_mask, min_length_mask, pack_mask, unpack_mask
-from jsampler.drafting import draft
 from jsampler.history import History
-from jsampler.implementation import Choice, FallbackWarning, choose_implementation
+from jsampler.implementation import Choice, FallbackWarning
 from jsampler.logprobs import kept_logprobs, token_logprobs
+from jsampler.masks import allowed_ids_mask, bad_words_mask, min_length_mask, pack_mask, unpack_mask
 from jsampler.noise import exponential_noise, seed_keys
 from jsampler.output_layer import (
     OutputLayer,
@@ -15,12 +14,11 @@ from jsampler.output_layer import (
     screen_candidates,
 )
 from jsampler.params import SamplingParams, Status
-from jsampler.redraw import redraw_logits, sample_with_redraw
-from jsampler.rejection import rejection_sample, sample_recovered, unflatten_drafts
-from jsampler.repeats import dry_bias, no_repeat_ngram_mask
+from jsampler.repetition import dry_bias, no_repeat_ngram_mask, redraw_logits, sample_with_redraw
 from jsampler.results import DraftResult, KeptIds, Logprobs, PaddedDrafts, RejectionResult, SampleResult, TreeResult
 from jsampler.sampling import process_logits, random_sample, sample, topk_gumbel_sample
-from jsampler.trees import verify_tree
+from jsampler.sampling.backend import choose_implementation
+from jsampler.speculative import draft, rejection_sample, sample_recovered, unflatten_drafts, verify_tree
 
 __version__ = "0.2.0"
 

@@ -16,8 +16,8 @@ import jax
 import numpy as np
 
 import jsampler
-from jsampler.logit_files import model_logits, read_logits
-from jsampler.route_check import check_routes
+from jsampler._cli.logit_files import model_logits, read_logits
+from jsampler._cli.route_check import check_routes
 
 _SHOWN_ROWS, _SHOWN_TOKENS = 8, 5
 _DRAWS_AT_ONCE = 100

@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import functools
 import warnings
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
-from jsampler._backends.devices import Device, device_of
+from jsampler._backends.devices import Device
 from jsampler._backends.interface import Backend
 from jsampler._backends.kernels import Interpreter, Kernels, Mosaic, MosaicOrXla
 from jsampler._backends.xla import Xla
-from jsampler._core import checking, host, limits
-from jsampler._core.call import Call, Spec
-from jsampler._core.types import Floats
+from jsampler._call import limits
+from jsampler._call.description import Call
 from pallas_kernels.block.card import CARDS, card_to_plan_for, named_card
-from pallas_kernels.launches import PLANNERS
-from pallas_kernels.spec.operands import Operands
 
 
 class FallbackWarning(UserWarning):
@@ -52,7 +49,7 @@ def resolve(
 ) -> Backend[Any]:
     """What will run `call` on `device`. A named implementation that cannot run raises."""
     limits.one_of("implementation", implementation, (None, "xla", "pallas", "interpret"))
-    if implementation == "xla" or (implementation is None and call.function not in PLANNERS):
+    if implementation == "xla" or (implementation is None and call.operation.planner is None):
         return Xla()
     kernels = _kernels(implementation, device, traced, compiler)
     obstacle = kernels.obstacle(call) if kernels else device.obstacle
@@ -65,11 +62,8 @@ def resolve(
     return Xla()
 
 
-def choose_implementation(logits: Annotated[Floats, "*B V"]) -> Choice:
-    """What `sample` runs for `logits` when `implementation` is None, and why."""
-    array = host.operand(Operands.logits, logits)
-    call = checking.check("sample", Operands(logits=Spec(array.shape, array.dtype)))
-    device = device_of(array)
+def default_choice(call: Call, device: Device) -> Choice:
+    """What an eager `call` runs on when it names no implementation."""
     kernels = _kernels(None, device, False, Mosaic)
     if obstacle := kernels.obstacle(call) if kernels else device.obstacle:
         return Choice("xla", obstacle)

@@ -13,11 +13,12 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jsampler._backends.interface import flatten
-from jsampler._calls.execution import as_operands, specs_of
-from jsampler._calls.inputs import gather
-from jsampler._core import checking, host, limits
-from jsampler._core.call import Call, Spec
-from jsampler._core.types import IntegerPerRow, Integers, Key
+from jsampler._call import checking, host, limits
+from jsampler._call.description import Call, Spec
+from jsampler._call.types import IntegerPerRow, Integers, Key
+from jsampler._jax.execution import as_operands, specs_of
+from jsampler._jax.front_end import IN_JAX
+from jsampler.sampling.op import SAMPLE
 from jsampler.xla.processing import out_of_range
 from jsampler.xla.race import draw_keys, exponentials
 from pallas_kernels.spec.noise import Purpose
@@ -70,8 +71,8 @@ def exponential_noise(
     shape = tuple(sizes)
     if not shape:
         raise ValueError("shape must end with the vocabulary, got ()")
-    inputs = gather(key=key, position=position)
-    call = checking.check("sample", specs_of(inputs).replace(logits=Spec((*shape[:-1], 1), dtype)))
+    inputs = IN_JAX.gather(dict(key=key, position=position), {})
+    call = checking.check(SAMPLE, specs_of(inputs).replace(logits=Spec((*shape[:-1], 1), dtype)))
     call = dataclasses.replace(call, views=call.views.replace(logits=None))
     return _noise(inputs, call, shape, dtype) if all(known) else jnp.zeros(shape, dtype)
 

@@ -9,8 +9,9 @@ from typing import Any, Generic, Self, TypeVar
 import jax
 import numpy as np
 
-from jsampler._core import host, limits
-from jsampler._core.types import FloatPerRow, IntegerPerRow
+from jsampler._call import host, limits
+from jsampler._call.types import FloatPerRow, IntegerPerRow
+from pallas_kernels.spec.operands import Operands
 from pallas_kernels.spec.options import Status
 
 __all__ = ["DEFAULT_PARAMS", "FIELDS", "Fields", "SamplingParams", "Status"]
@@ -77,6 +78,10 @@ class Fields(Generic[Real, Integer]):
         uses_one = (k > 0, p < 1, min_p > 0, n_sigma > 0)
         return any(x if isinstance(x, bool) else x.any() for x in uses_one)
 
+    def _penalties_in_use(self) -> list[str]:
+        """Those that the host can see."""
+        return [name for name, off in limits.NEUTRAL_PENALTIES.items() if _differs(getattr(self, name), off)]
+
     def replace(self, **changes: Real | Integer | float | None) -> Self:
         return dataclasses.replace(self, **changes)  # type: ignore[arg-type]
 
@@ -86,6 +91,10 @@ _OFF = {
     field.name: limits.NEUTRAL_PENALTIES.get(field.name, 0.0) if field.kw_only else field.default
     for field in dataclasses.fields(Fields)
 }
+
+
+def _differs(value: Any, off: float) -> bool:
+    return value != off if type(value) is float else limits.is_host(value) and bool(np.any(value != off))
 
 
 def or_default(name: str, value: Any) -> Any:
@@ -104,7 +113,7 @@ class SamplingParams(Fields[FloatPerRow, IntegerPerRow]):
 
     Attributes:
       temperature: divides the logits. Below 1e-5 the row is greedy.
-      top_k: keeps exactly the first k in order. Off if k <= 0 or k >= V.
+      top_k: keeps exactly the first k by rank. Off if k <= 0 or k >= V.
       top_p: keeps a token if the mass before it is below p.
       min_p: keeps a token whose probability is at least `min_p` times the largest.
       repetition_penalty: divides the positive logits of tokens in the history, and multiplies the others.
@@ -118,6 +127,12 @@ class SamplingParams(Fields[FloatPerRow, IntegerPerRow]):
     def __post_init__(self) -> None:
         for name, value in self.given().items():
             object.__setattr__(self, name, host.number(name, or_default(name, value)))
+
+    def operands(self, has_history: bool) -> dict[str, Any]:
+        """The fields by name. Without a history, a penalty that the host can see is refused."""
+        if not has_history and (names := self._penalties_in_use()):
+            raise limits.penalty_without_history(names[0], getattr(self, names[0]))
+        return {name: host.operand(Operands.TABLE[name], value) for name, value in self.given().items()}
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[str, ...] | None]:
         """A field that is None is no node, so a stored tree that lacks it still matches."""

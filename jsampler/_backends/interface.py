@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 import jax
 import jax.numpy as jnp
 
-from jsampler._core.call import Call, Shape, Spec
+from jsampler._call.description import Call, Shape, Spec
 from pallas_kernels.spec.operands import Operands, Results
 from pallas_kernels.spec.record import Entry
 

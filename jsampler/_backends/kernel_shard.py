@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 
-from jsampler._core import bits
-from jsampler.xla.order import Cut
+from jsampler._arrays import bits
 from jsampler.xla.race import Winner
+from jsampler.xla.ranking import Cut
 from jsampler.xla.shard import Candidates, Shard, Summary
 from pallas_kernels.block.card import Card
 from pallas_kernels.block.planning import Plan

@@ -15,12 +15,11 @@ from jsampler._backends.cuda_only import require_cuda
 from jsampler._backends.interface import Backend, JaxBackend, Runner
 from jsampler._backends.kernel_shard import KernelShard
 from jsampler._backends.xla import Xla
-from jsampler._core.call import Call
+from jsampler._call.description import Call
 from pallas_kernels import launches
 from pallas_kernels.block.card import Card
 from pallas_kernels.block.layout import max_vocab
 from pallas_kernels.launches.rejection_sample import MAX_DRAFTS
-from pallas_kernels.launches.token_logprobs import MAX_CHOSEN
 from pallas_kernels.launches.verify_tree import MAX_NODES
 from pallas_kernels.load.adjustments import MAX_SPARSE_BIAS
 from pallas_kernels.simt import in_jax, interpreter
@@ -28,19 +27,6 @@ from pallas_kernels.simt.kernel import Kernel
 from pallas_kernels.spec.operands import Operands, Results
 
 _MAX_ROWS = 2**26  # Keeps the blocks of a launch below 2^31.
-
-
-def _scoring_obstacle(call: Call) -> str | None:
-    views, mode = call.views, call.options.logprobs_mode
-    lacks = {
-        "a history": views.counts is not None,
-        "soft_cap": views.soft_cap is not None,
-        "a sparse bias": views.bias_ids is not None,
-        f"logprobs_mode={mode!r}": mode.endswith("logits"),
-        "filters without a kept set": mode.startswith("processed") and call.options.truncate and views.kept is None,
-        f"no chosen token or over {MAX_CHOSEN} in a row": not 0 < views.tokens.rest[-1] <= MAX_CHOSEN,
-    }
-    return next((f"token_logprobs has no kernel for {what}" for what, holds in lacks.items() if holds), None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,14 +37,15 @@ class Kernels(Backend[Any]):
     name = "pallas"
 
     def obstacle(self, call: Call) -> str | None:
-        if call.function not in launches.PLANNERS:
-            return f"{call.function} has no kernel"
+        operation = call.operation
+        if operation.planner is None:
+            return f"{operation.name} has no kernel"
         if jax.export.is_symbolic_dim(call.rows):
             return "the kernels need a batch of known size"
         for entry, view in call.views.items():
             if view.dtype == "float64" and entry is not Operands.uniform:
                 return f"the kernels read float32, bfloat16 or float16, and {entry.name} is float64"
-        if call.views.has(Operands.tokens) and (reason := _scoring_obstacle(call)):
+        if operation.kernel_obstacle and (reason := operation.kernel_obstacle(call)):
             return reason
         rows, width, sparse_bias = call.views.by_row.rest[0], call.views.main.rest[-1], call.views.bias_ids
         sizes = {
@@ -74,14 +61,16 @@ class Kernels(Backend[Any]):
 
 
 def _with_sorted_logprobs(out: Results[jax.Array]) -> Results[jax.Array]:
-    """A slot that emitted no token has the id -1 in every place. XLA fuses a pad, but not two concatenations."""
+    """A row that emitted no token has the id -1 in every place. XLA fuses a pad, but not two concatenations."""
     drawn, count = out.logprob_ids[..., :1], out.logprob_ids.shape[-1] - 1
-    order = jnp.argsort(out.sort_keys, stable=True, dtype=jnp.int32)[..., :count].astype(drawn.dtype)
-    order = jnp.pad(order, [(0, 0), (0, 0), (1, 0)])
-    is_first = jax.lax.broadcasted_iota(jnp.int32, order.shape, 2) == 0
-    values = jnp.take_along_axis(out.unsorted_values, order, -1, mode="promise_in_bounds", wrap_negative_indices=False)
+    by_rank = jnp.argsort(out.sort_keys, stable=True, dtype=jnp.int32)[..., :count].astype(drawn.dtype)
+    by_rank = jnp.pad(by_rank, [(0, 0), (0, 0), (1, 0)])
+    is_first = jax.lax.broadcasted_iota(jnp.int32, by_rank.shape, 2) == 0
+    values = jnp.take_along_axis(
+        out.unsorted_values, by_rank, -1, mode="promise_in_bounds", wrap_negative_indices=False
+    )
     return out.replace(
-        logprob_ids=jnp.where(is_first | (drawn < 0), drawn, order),
+        logprob_ids=jnp.where(is_first | (drawn < 0), drawn, by_rank),
         logprob_values=jnp.where(is_first, out.logprob_values[..., :1], values),
     )
 
@@ -93,7 +82,9 @@ class _JaxKernels(Kernels, JaxBackend):
     def run(self, call: Call, operands: Operands[jax.Array]) -> Results[jax.Array]:
         if call.vocab_axes:  # XLA merges what the kernels find in each shard.
             return Xla(functools.partial(KernelShard, launch=self.launch, card=self.card)).run(call, operands)
-        kernels = launches.plan(call.function, jax.tree.map(in_jax.describe, operands), call.options, self.card)
+        planner = call.operation.planner
+        assert planner is not None  # `obstacle` saw to that.
+        kernels = launches.plan(planner, jax.tree.map(in_jax.describe, operands), call.options, self.card)
         results = Results.of(in_jax.run(kernels, operands.named, self.launch))
         return _with_sorted_logprobs(results) if call.options.lists_by_sorting else results
 

@@ -7,10 +7,9 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from jsampler import xla
 from jsampler._backends.interface import JaxBackend
-from jsampler._core.call import Call
-from jsampler._core.host import standard_promotion
+from jsampler._call.description import Call
+from jsampler._call.host import standard_promotion
 from jsampler.xla.sampling import MakeShard
 from jsampler.xla.shard import Shard
 from jsampler.xla.split import Split
@@ -29,11 +28,11 @@ class Xla(JaxBackend):
         with standard_promotion():
             rows = gathered(operands, call.options).replace(normaliser=None)  # XLA finds it again.
             watched = Operands.of(rows.named)
-            results = xla.FUNCTIONS[call.function](watched, call.options, Split(call.vocab_axes), self.make_shard)
-        require_all_read(f"XLA's {call.function}", watched.named.keys() - watched.read)
+            results = call.operation.xla(watched, call.options, Split(call.vocab_axes), self.make_shard)
+        require_all_read(f"XLA's {call.operation.name}", watched.named.keys() - watched.read)
         if operands.slots is None:
             return results
-        if call.function == "screen":
+        if "status" not in call.operation.results:  # The screen, which leaves a padding row no token.
             return results.replace(kept=jnp.where(operands.slots[:, None, None] < 0, 0, results.named["kept"]))
         status = results.status.reshape(operands.slots.shape)
         return results.replace(status=jnp.where(operands.slots < 0, 0, status))  # Padding rows have none.

@@ -11,9 +11,9 @@ import numpy as np
 from jax.typing import DTypeLike
 
 import jsampler
-from jsampler import reports
-from jsampler._core import limits
-from jsampler._core.types import Implementation, Order
+from jsampler._call import limits
+from jsampler._call.types import Implementation, Order
+from jsampler.engines import reports
 from jsampler.engines.hooks import Engine
 
 ENGINE = Engine("gemma", tested="4.0.1")

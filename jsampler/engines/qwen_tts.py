@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 import jsampler.torch as jt
-from jsampler._core.types import Implementation
+from jsampler._call.types import Implementation
 from jsampler.engines.decoding import Seeds, only, read_seeds
+from jsampler.engines.flags import FlagReporter
 from jsampler.engines.hooks import Engine
-from jsampler.torch.flags import FlagReporter
 
 ENGINE = Engine("qwen-tts", tested="0.1.1")
 

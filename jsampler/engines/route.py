@@ -7,7 +7,7 @@ from typing import Literal
 
 import torch
 
-from jsampler.torch import direct
+from jsampler.torch._runtime import direct
 from pallas_kernels.simt.nvrtc import Unavailable
 
 SETTING = "JSAMPLER_IMPLEMENTATION"

@@ -12,8 +12,8 @@ import numpy as np
 from jax.typing import DTypeLike
 
 import jsampler
-from jsampler import reports
-from jsampler._core.types import Implementation
+from jsampler._call.types import Implementation
+from jsampler.engines import reports
 from jsampler.engines.hooks import Engine
 
 ENGINE = Engine("google-tunix", tested="0.1.8")

@@ -7,30 +7,15 @@ except ImportError as error:
 
 import typing as _typing
 
+from jsampler import _stored
+from jsampler.implementation import Choice, FallbackWarning
 from jsampler.params import Status
-from jsampler.results import KeptIds
-from jsampler.torch.dispatch import Route, force_dlpack, last_route, warm_up
-from jsampler.torch.functions import (
-    draft,
-    process_logits,
-    random_sample,
-    rejection_sample,
-    sample,
-    sample_recovered,
-    topk_gumbel_sample,
-    verify_tree,
-)
-from jsampler.torch.helpers import (
-    allowed_ids_mask,
-    bad_words_mask,
-    exponential_noise,
-    min_length_mask,
-    pack_mask,
-    unflatten_drafts,
-    unpack_mask,
-)
+from jsampler.results import DraftResult, KeptIds, Logprobs, PaddedDrafts, RejectionResult, SampleResult, TreeResult
+from jsampler.torch._runtime.routes import Route, force_dlpack, last_route
+from jsampler.torch._runtime.warming import Precompiled, precompile, warm_up
 from jsampler.torch.history import History
 from jsampler.torch.logprobs import kept_logprobs, token_logprobs
+from jsampler.torch.masks import allowed_ids_mask, bad_words_mask, min_length_mask, pack_mask, unpack_mask
 from jsampler.torch.output_layer import (
     OutputLayer,
     choose_screen,
@@ -40,18 +25,26 @@ from jsampler.torch.output_layer import (
     screen_candidates,
 )
 from jsampler.torch.params import SamplingParams
-from jsampler.torch.redraw import redraw_logits, sample_with_redraw
-from jsampler.torch.repeats import dry_bias, no_repeat_ngram_mask
-from jsampler.torch.warming import Precompiled, precompile
+from jsampler.torch.repetition import dry_bias, no_repeat_ngram_mask, redraw_logits, sample_with_redraw
+from jsampler.torch.sampling import exponential_noise, process_logits, random_sample, sample, topk_gumbel_sample
+from jsampler.torch.speculative import draft, rejection_sample, sample_recovered, unflatten_drafts, verify_tree
 
 __all__ = [
+    "Choice",
+    "DraftResult",
+    "FallbackWarning",
     "History",
     "KeptIds",
+    "Logprobs",
     "OutputLayer",
+    "PaddedDrafts",
     "Precompiled",
+    "RejectionResult",
     "Route",
+    "SampleResult",
     "SamplingParams",
     "Status",
+    "TreeResult",
     "allowed_ids_mask",
     "bad_words_mask",
     "choose_screen",
@@ -88,9 +81,5 @@ if not _typing.TYPE_CHECKING:  # A type checker would take any misspelt name for
 
     def __getattr__(name: str) -> _typing.NoReturn:
         if name in ("Generate", "LogitsProcessor"):
-            # `from jsampler.torch import ...` would drop the message of an AttributeError.
-            raise ImportError(
-                f"jsampler.torch.{name} was removed in 0.2.0. Call jsampler.engines.transformers.enable(model) once, "
-                "and then model.generate(..., do_sample=True, seed=...) with transformers' own sampling options."
-            )
+            raise _stored.removed(name)  # `from jsampler.torch import ...` would drop an AttributeError's message.
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

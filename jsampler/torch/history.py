@@ -3,102 +3,48 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Annotated, Any, TypeAlias
 
-import jax
 import numpy as np
 import torch
 from torch import Tensor
 
-from jsampler._core import host, limits
-from jsampler._ops.slots import last_of_each, slide
-from jsampler.history import appended_batch, distinct_slots
-from jsampler.torch import appending
-from jsampler.torch.types import Ids, Slots
-from jsampler.torch.wrappers import plain
+from jsampler._call import host, limits
+from jsampler.history import op
+from jsampler.torch._front_end import InTorch
+from jsampler.torch._runtime import direct
+from jsampler.torch._runtime.wrappers import in_transform, plain
+from jsampler.torch._types import Ids, Slots
+from pallas_kernels.launches.append import MAX_TOKENS, append_kernel
+from pallas_kernels.simt import driver
 
 Rows: TypeAlias = Annotated[Ids, "bool *B, or R indices"]
 Texts: TypeAlias = Annotated[Ids, "*B n, or R n"]
 
 
-def _tensor(name: str, value: Any, device: torch.device | None) -> Tensor:
-    """A list of tensors stays on their device."""
-    value = plain(name, value)
-    if isinstance(value, Tensor) or torch.compiler.is_compiling():
-        return torch.as_tensor(value, device=device)
-    if device is None and isinstance(value, list | tuple):
-        device = next((item.device for item in jax.tree.leaves(value) if isinstance(item, Tensor)), None)
-    on_host = torch.tensor(np.asarray(host.integers(name, value, or_bools=name == "rows")), device="cpu")
-    return on_host.to(device or torch.get_default_device(), non_blocking=True)
+_INDEX_TYPES: dict[torch.dtype, np.dtype] = {torch.int32: np.dtype("i4"), torch.int64: np.dtype("i8")}
+
+_loaded: dict[tuple[object, ...], driver.Launch] = {}
 
 
-def _integers(name: str, tokens: Any, device: torch.device | None) -> Tensor:
-    if isinstance(tokens, Tensor) and device not in (None, tokens.device):
-        raise ValueError(f"{name} is on {tokens.device}, but the history is on {device}")
-    tokens = _tensor(name, tokens, device)
-    if tokens.numel() and (tokens.is_floating_point() or tokens.is_complex() or tokens.dtype == torch.bool):
-        raise TypeError(f"{name} must be integers, got {tokens.dtype}")
-    return tokens
-
-
-def _token_ids(name: str, tokens: Any, vocab_size: int, device: torch.device | None = None) -> Tensor:
-    tokens = _integers(name, tokens, device).long()
-    return torch.where((tokens >= 0) & (tokens < vocab_size), tokens, -1)
-
-
-def _add_at(target: Tensor, ids: Tensor, amounts: Tensor | int) -> Tensor:
-    return target.scatter_add_(-1, ids.clamp(min=0), torch.where(ids >= 0, amounts, 0).to(target.dtype))
-
-
-def _add_in_rows(target: Tensor, rows: Tensor, ids: Tensor, amounts: Tensor | int) -> None:
-    """`target[rows, ids] += amounts`, skipping each id that is negative."""
-    amounts = torch.where(ids >= 0, amounts, 0).to(target.dtype)
-    target.index_put_((rows.clamp(min=0), ids.clamp(min=0)), amounts, accumulate=True)
-
-
-def _put_rows(target: Tensor, rows: Tensor, new: Tensor) -> None:
-    """`target[rows] = new`, skipping each row that is -1.
-
-    Leaving those out would wait for the device, so they repeat the first real write, or write row 0 back.
-    """
-    is_real = rows >= 0
-    source = torch.where(is_real, torch.arange(len(rows), device=rows.device), is_real.int().argmax())
-    rows = rows[source].clamp(min=0)
-    target[rows] = torch.where(is_real.any(), new[source].to(target.dtype), target[:1])
-
-
-def _align_right(ids: Tensor, size: int) -> Tensor:
-    """The last `size` ids that are not negative, in order, with -1 before them."""
-    places = size - (ids >= 0).flip(-1).cumsum(-1).flip(-1)
-    return _add_at(ids.new_full((*ids.shape[:-1], size), -1), torch.where(ids >= 0, places, -1), ids + 1)
-
-
-def _mark(seen: Tensor, tokens: Tensor) -> Tensor:
-    ids = tokens.sort(-1).values
-    ids = torch.cat([ids[..., :1], torch.where(ids[..., 1:] == ids[..., :-1], -1, ids[..., 1:])], -1)
-    word, bit = ids >> 5, torch.ones_like(ids, dtype=torch.int32) << (ids & 31).int()
-    return _add_at(seen, word, bit & ~seen.gather(-1, word.clamp(min=0)))
-
-
-def _mark_slots(seen: Tensor, rows: Tensor, tokens: Tensor) -> None:
-    """A scatter can add but not OR, so each pair of a slot and a token must count once. Sorting finds the repeats."""
-    width = 32 * seen.shape[-1]
-    pairs = torch.where(tokens >= 0, rows * width + tokens, -1).flatten().sort().values
-    is_first = pairs != torch.nn.functional.pad(pairs[:-1], (1, 0), value=-1)
-    rows, tokens = pairs // width, pairs % width
-    word, bit = tokens >> 5, torch.ones_like(tokens, dtype=torch.int32) << (tokens & 31).int()
-    _add_in_rows(seen, rows, torch.where(is_first, word, -1), bit & ~seen[rows, word])
+class _WithoutWaiting(InTorch):
+    def integers(self, name: str, value: Any, or_bools: bool = False) -> Tensor:
+        """A tensor keeps its type, which the kernel reads, and a copy from the host does not wait for the device."""
+        value = plain(name, value)
+        if isinstance(value, Tensor):
+            return self.checked_integers(name, value, or_bools)
+        if torch.compiler.is_compiling():
+            return self.checked_integers(name, torch.as_tensor(value, device=self.device), or_bools)
+        on_host = torch.tensor(np.asarray(host.integers(name, value, or_bools=or_bools)), device="cpu")
+        return on_host.to(self.device, non_blocking=True)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class History:
+class History(op.Fields[Tensor]):
     """The fields and methods of `jsampler.History`, with `append_` and `reset_` to update it without a copy."""
 
-    counts: Tensor
-    seen: Tensor | None
-    recent: Tensor | None
-    num_output: Tensor | None
-    vocab_size: int
+    _package = InTorch.package
 
     def __post_init__(self) -> None:
         for name, array in self.operands().items():
@@ -115,33 +61,10 @@ class History:
         window: int | None = None,
     ) -> History:
         """The history of prompts `[B, P]` and outputs `[B, n]` (or None), on the prompts' device."""
-        vocab_size = limits.static_integer("vocab_size", vocab_size, 1)
-        prompt = _token_ids("prompt_tokens", prompt_tokens, vocab_size)
-        if prompt.ndim == 0:
-            raise ValueError(f"prompt_tokens must have shape [B, P], got {tuple(prompt.shape)}")
-
-        def zeros(*rest: int) -> Tensor:
-            return prompt.new_zeros((*prompt.shape[:-1], *rest), dtype=torch.int32)
-
-        if window is None:
-            history = cls(zeros(vocab_size), _mark(zeros(-(-vocab_size // 32)), prompt), None, None, vocab_size)
-        else:
-            recent = _align_right(prompt, limits.static_integer("window", window, 1)).int()
-            history = cls(zeros(vocab_size), None, recent, zeros(), vocab_size)
-        if output_tokens is None:
-            return history
-        output = _token_ids("output_tokens", output_tokens, vocab_size, prompt.device)
-        if output.shape[:-1] != prompt.shape[:-1] or output.ndim != prompt.ndim:
-            raise ValueError(f"output_tokens must have shape {(*prompt.shape[:-1], 'n')}, got {tuple(output.shape)}")
-        return history.append_(output)
-
-    @property
-    def window(self) -> int | None:
-        return None if self.recent is None else self.recent.shape[-1]
-
-    def operands(self) -> dict[str, Tensor]:
-        arrays = {"counts": self.counts, "seen": self.seen, "recent": self.recent, "num_output": self.num_output}
-        return {name: array for name, array in arrays.items() if array is not None}
+        vocab_size, window = op.checked_sizes(vocab_size, window)
+        prompt, output = op.checked_texts(_WithoutWaiting.on(None, prompt_tokens), prompt_tokens, output_tokens)
+        history = cls(*op.start(prompt, vocab_size, window), vocab_size)
+        return history if output is None else history.append_(output)
 
     def clone(self) -> History:
         seen, recent, num_output = (None if x is None else x.clone() for x in (self.seen, self.recent, self.num_output))
@@ -168,50 +91,18 @@ class History:
         Returns:
           This history.
         """
-        device = self.counts.device
-        tokens = _integers("tokens", tokens, device)
+        front = _WithoutWaiting(self.counts.device)
+        tokens = front.integers("tokens", tokens)
         if limits.is_host(slots) and not torch.compiler.is_compiling():
-            distinct_slots(slots)
-        slots = None if slots is None else _integers("slots", slots, device)
-        batch = appended_batch(self.counts, tokens, slots)
-        if tokens.numel() and not appending.try_launch(self.operands(), self.vocab_size, tokens, slots):
-            tokens = _token_ids("tokens", tokens if tokens.ndim > len(batch) else tokens[..., None], self.vocab_size)
+            op.distinct_slots(slots)
+        slots = None if slots is None else front.integers("slots", slots)
+        op.appended_batch(self.counts, tokens, slots)
+        if tokens.numel() and not _try_launch(self.operands(), self.vocab_size, tokens, slots):
             if slots is None:
-                self._append_by_operations(tokens)
+                op.append(self, tokens)
             elif len(self.counts):
-                self._append_to_slots(tokens, _token_ids("slots", slots, len(self.counts)))
+                op.append_to_slots(self, tokens, slots)
         return self
-
-    def _append_by_operations(self, tokens: Tensor) -> None:
-        _add_at(self.counts, tokens, 1)
-        if self.seen is not None:
-            _mark(self.seen, tokens)
-        if self.recent is not None and self.num_output is not None:
-            window, length = self.recent.shape[-1], tokens.shape[-1]
-            everything = _align_right(torch.cat([self.recent.long(), tokens], -1), window + length)
-            num_output = self.num_output + (tokens >= 0).sum(-1)
-            age = window + length - torch.arange(length, device=tokens.device)
-            _add_at(self.counts, torch.where(age <= num_output[..., None], everything[..., :length], -1), -1)
-            self.recent.copy_(everything[..., length:])
-            self.num_output.copy_(num_output.clamp(max=window))
-
-    def _append_to_slots(self, tokens: Tensor, slots: Tensor) -> None:
-        """Rows that share a slot write the same values to it, or else add to it."""
-        rows = slots[:, None]
-        tokens = torch.where(rows >= 0, tokens, -1)
-        if self.seen is not None:
-            _add_in_rows(self.counts, rows, tokens, 1)
-            _mark_slots(self.seen, rows, tokens)
-        if self.recent is not None and self.num_output is not None:
-            window, old, num_output = self.recent.shape[-1], self.recent[slots].long(), self.num_output[slots]
-            moves = slide(torch, slots, tokens, num_output, window)
-            _add_in_rows(self.counts, rows, moves.entering, 1)
-            _add_in_rows(self.counts, rows, torch.where(moves.uncounts, old.gather(-1, moves.evicted.long()), -1), -1)
-            sources = torch.arange(window, device=tokens.device) + moves.added[:, None]
-            shifted = torch.where(sources < window, old.gather(-1, sources.clamp(max=window - 1)), 0)
-            _put_rows(self.recent, slots, shifted)
-            _add_in_rows(self.recent, rows, torch.where(moves.entering >= 0, moves.places.long(), -1), moves.entering)
-            _put_rows(self.num_output, slots, (num_output + moves.added).clamp(max=window))
 
     def reset_(self, rows: Rows, prompt_tokens: Texts, output_tokens: Texts | None = None) -> History:
         """Gives `rows` to new requests, in place.
@@ -227,19 +118,47 @@ class History:
         Returns:
           This history.
         """
-        device, batch = self.counts.device, self.counts.shape[:-1]
-        rows = _tensor("rows", rows, device)
-        if rows.shape != batch if rows.dtype == torch.bool else len(batch) != 1 or rows.ndim > 1:
-            raise ValueError(f"rows must be a bool {tuple(batch)}, or indices into one axis; got {tuple(rows.shape)}")
-        rows = rows if rows.dtype == torch.bool else _token_ids("rows", rows, batch[0])
-        prompt = _token_ids("prompt_tokens", prompt_tokens, self.vocab_size, device)
-        if prompt.shape[:-1] != rows.shape or prompt.ndim == 0:
-            raise ValueError(f"prompt_tokens must have shape {(*rows.shape, 'P')}, got {tuple(prompt.shape)}")
-        fresh = History.from_tokens(prompt, output_tokens, self.vocab_size, window=self.window).operands()
-        rows = rows if rows.dtype == torch.bool else last_of_each(torch, rows.reshape(-1))
-        for name, old in self.operands().items():
-            if rows.dtype == torch.bool:
-                old.copy_(torch.where(rows.reshape(rows.shape + (1,) * (old.ndim - rows.ndim)), fresh[name], old))
-            elif rows.numel() and len(old):
-                _put_rows(old, rows, fresh[name].reshape(-1, *old.shape[1:]))
+        front = _WithoutWaiting(self.counts.device)
+        rows = front.integers("rows", rows, or_bools=True)
+        op.check_reset_rows(self.counts, rows)
+        prompt, output = op.checked_texts(front, prompt_tokens, output_tokens, tuple(rows.shape))
+        op.reset(self, rows, History.from_tokens(prompt, output, self.vocab_size, window=self.window))
         return self
+
+
+def _is_laid_out(state: Mapping[str, Tensor], vocab: int) -> bool:
+    """As `History.from_tokens` lays it out. The kernel trusts that, and a caller may have built it otherwise."""
+    batch = state["counts"].shape[:-1]
+    if "seen" in state:
+        shapes = [(*batch, vocab), (*batch, -(-vocab // 32))]
+    else:
+        shapes = [(*batch, vocab), (*batch, *state["recent"].shape[-1:]), batch]
+    return [x.shape for x in state.values()] == shapes and all(x.dtype is torch.int32 for x in state.values())
+
+
+def _try_launch(state: Mapping[str, Tensor], vocab: int, tokens: Tensor, slots: Tensor | None) -> bool:
+    """Appends to the arrays `state` the `tokens`, whose shape has been checked. Returns whether the kernel could."""
+    counts, device = state["counts"], state["counts"].device
+    if torch.compiler.is_compiling() or in_transform() or not (card := direct.card_of(device)):
+        return False
+    rows, indices = counts.shape[:-1].numel(), [tokens] if slots is None else [tokens, slots]
+    tasks = rows if slots is None else len(slots)
+    if not 0 < tokens.numel() <= tasks * MAX_TOKENS or not all(x.dtype in _INDEX_TYPES for x in indices):
+        return False
+    indices = [x.resolve_neg().contiguous() for x in indices]
+    arrays = [indices[0], *state.values(), *indices[1:]]
+    if not all(type(x) is Tensor and x.device == device and x.is_contiguous() and x.data_ptr() for x in arrays):
+        return False
+    if not _is_laid_out(state, vocab):
+        return False
+
+    window = state["recent"].shape[-1] if "recent" in state else None
+    key = (vocab, window, _INDEX_TYPES[tokens.dtype], None if slots is None else _INDEX_TYPES[slots.dtype])
+    if (launch := _loaded.get((device, *key))) is None:
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():  # No kernel can be loaded now.
+            return False
+        launch = _loaded[device, *key] = direct.load(append_kernel(*key), card, device)
+    count = () if slots is None else (tasks,)
+    direct.launch_on(device, launch, tasks, (tokens.numel() // tasks, rows, *map(Tensor.data_ptr, arrays), *count))
+    torch.autograd.graph.increment_version(state.values())  # So that a backward pass that saved them notices.
+    return True

@@ -7,41 +7,18 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor
 
-from jsampler._core import kept as kept_sets
-from jsampler._core import required
-from jsampler._core.types import Implementation, LogprobsMode, Order
-from jsampler.logprobs import Scores
+from jsampler._call.types import Implementation, LogprobsMode, Order
+from jsampler.logprobs import op
+from jsampler.logprobs.op import Scores
 from jsampler.results import KeptIds
-from jsampler.torch import learned
-from jsampler.torch.calling import run
+from jsampler.torch import _learned
+from jsampler.torch._front_end import IN_TORCH, InTorch
+from jsampler.torch._kept_product import kept_product, sum_type
+from jsampler.torch._runtime.plain_kernels import has_kernels
+from jsampler.torch._runtime.wrappers import dense
+from jsampler.torch._types import Bias, Mask
 from jsampler.torch.history import History
-from jsampler.torch.inputs import gather_with, integers_on, torch_params
-from jsampler.torch.kept_product import kept_product, sum_type
-from jsampler.torch.launching import has_kernels
 from jsampler.torch.params import DEFAULT_PARAMS, Params
-from jsampler.torch.types import Bias, Mask
-from jsampler.torch.wrappers import plain
-
-
-def _members(kept: Any, rows: Tensor, vocab: int) -> tuple[Tensor, Tensor]:
-    """Each member of the sets once, among -1, and which sets overflowed. Those have no members."""
-    ids, count = integers_on(rows.device, "kept ids", kept[0]), integers_on(rows.device, "kept count", kept[1])
-    kept_sets.check_shapes(tuple(ids.shape), tuple(count.shape), tuple(rows.shape[:-1]))
-    overflowed, places = count > ids.shape[-1], torch.arange(ids.shape[-1], device=ids.device)
-    is_member = (places < count.masked_fill(overflowed, 0)[..., None]) & (ids >= 0) & (ids < vocab)
-    ids = torch.where(is_member, ids, -1).sort().values
-    return torch.where((ids == ids.roll(1, -1)) & (places > 0), -1, ids), overflowed
-
-
-def _as_bits(members: Tensor, width: int) -> Tensor:
-    words = members.new_zeros((*members.shape[:-1], -(-width // 32)), dtype=torch.int32)
-    return words.scatter_add(-1, members.clamp(min=0) // 32, (members >= 0).int() << (members % 32).int())
-
-
-def _nan_in(rows: Tensor, scores: Scores) -> Scores:
-    if isinstance(scores, tuple):
-        return tuple(_nan_in(rows, x) for x in scores)
-    return torch.where(rows if scores.ndim == rows.ndim else rows[..., None], torch.nan, scores)
 
 
 def token_logprobs(
@@ -80,23 +57,14 @@ def token_logprobs(
     Returns:
       Logprobs in the shape of `tokens` or, with `return_entropy`, those and each row's entropy.
     """
-    logprobs_mode = required.scoring_mode(logprobs_mode, params is not DEFAULT_PARAMS, kept)
-    params, is_listed, overflowed = torch_params(params), kept_sets.is_listed(kept), None
     if not isinstance(bias, Tensor | None) and not torch.compiler.is_compiling():
-        learned.refuse_in_lists(bias)
-    inputs = gather_with(
-        params, history, bias, logits=logits, tokens=tokens, mask=mask, kept=None if is_listed else kept
-    )
-    if is_listed and logits.ndim and logprobs_mode in ("processed_logprobs", "processed_logits"):
-        members, overflowed = _members(kept, logits, logits.shape[-1])
-        inputs.named["kept"] = _as_bits(members, logits.shape[-1])
-    results = run(
-        "token_logprobs", inputs, order=order, vocab_size=vocab_size, logprobs_mode=logprobs_mode,
-        return_entropy=return_entropy, implementation=implementation,
-        truncate=params.may_truncate() if truncate is True else truncate,
+        _learned.refuse_in_lists(bias)
+    has_params = params is not DEFAULT_PARAMS
+    given = dict(logits=logits, tokens=tokens, params=params, kept=kept, history=history, bias=bias, mask=mask)
+    return op.token_logprobs(
+        IN_TORCH, given, has_params, vocab_size=vocab_size, order=order, logprobs_mode=logprobs_mode,
+        return_entropy=return_entropy, truncate=truncate, implementation=implementation,
     )  # fmt: skip
-    scores = (results.values, results.entropy) if return_entropy else results.values
-    return scores if overflowed is None else _nan_in(overflowed, scores)
 
 
 def kept_logprobs(
@@ -129,29 +97,17 @@ def kept_logprobs(
     Returns:
       Logprobs in the shape of `tokens` or, with `return_entropy`, those and the entropy.
     """
-    kept_sets.require_listed(kept)
-    hidden, weight = plain("hidden", hidden), plain("weight", weight)
-    for name, x in (("hidden", hidden), ("weight", weight)):
-        if not isinstance(x, Tensor) or not x.is_floating_point() or x.dtype.itemsize < 2:
-            found = x.dtype if isinstance(x, Tensor) else type(x).__name__
-            raise TypeError(f"{name} must be a tensor of float32 or bfloat16 or float16 or float64, got {found}")
+    hidden, weight = dense("hidden", hidden), dense("weight", weight)
     if weight.device != hidden.device:
         raise ValueError(f"weight is on {weight.device}, but hidden is on {hidden.device}")
-    tokens = integers_on(hidden.device, "tokens", tokens)[..., None]
-    kept_sets.check_layer(tuple(hidden.shape), tuple(weight.shape), tuple(tokens.shape[:-1]))
-    members, overflowed = _members(kept, hidden, len(weight))
-    kernels = (
-        members.numel() > 0 and sum_type(hidden, weight) == torch.float32 and has_kernels(hidden.device, implementation)
+
+    def product(ids: Tensor) -> Tensor:
+        fits = ids.numel() > 0 and sum_type(hidden, weight) == torch.float32
+        kernels = fits and has_kernels(hidden.device, implementation)
+        states = hidden.reshape(-1, hidden.shape[-1])
+        return kept_product(states, weight, ids.reshape(-1, ids.shape[-1]), kernels).view(ids.shape)
+
+    front, given = InTorch(hidden.device), dict(tokens=tokens, kept=kept, params=params)
+    return op.kept_logprobs(
+        front, product, hidden, weight, given, return_entropy=return_entropy, implementation=implementation
     )
-    logits = kept_product(hidden.reshape(-1, hidden.shape[-1]), weight, members.reshape(-1, members.shape[-1]), kernels)
-    is_at = (tokens == (members if tokens.ndim == members.ndim else members[..., None, :])) & (tokens >= 0)
-    places = torch.where(is_at.any(-1), is_at.byte().argmax(-1), -1)
-    scores = token_logprobs(
-        logits.view(members.shape),
-        places,
-        params,
-        kept=members >= 0,
-        return_entropy=return_entropy,
-        implementation=implementation,
-    )
-    return _nan_in(overflowed, scores)

@@ -2,23 +2,32 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Mapping
 from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from jsampler._core.types import Implementation, LogprobsMode, Order
-from jsampler._ops.output_layer import checks, migration, quantising
-from jsampler._ops.output_layer.choice import Settings
-from jsampler._ops.output_layer.quantising import Quantised
+from jsampler import _stored
+from jsampler._arrays.rows import as_flags
+from jsampler._call.types import Implementation, LogprobsMode, Order
 from jsampler.implementation import Choice
-from jsampler.results import SampleResult, sample_result
-from jsampler.torch import seeds
+from jsampler.output_layer import checks, quantising, steps
+from jsampler.output_layer.choice import Settings
+from jsampler.output_layer.quantising import Quantised
+from jsampler.results import SampleResult
+from jsampler.torch._front_end import IN_TORCH
+from jsampler.torch._runtime.plain_kernels import has_kernels, launch
+from jsampler.torch._runtime.wrappers import dense
+from jsampler.torch._types import Bias, IntegerPerRow, Mask, Seed, Slots
 from jsampler.torch.history import History
-from jsampler.torch.inputs import gather_with
 from jsampler.torch.params import DEFAULT_PARAMS, Params
-from jsampler.torch.screening import Steps, current, stamp_of
-from jsampler.torch.types import Bias, IntegerPerRow, Mask, Seed, Slots
+from pallas_kernels.output_layer.bound_logits import bound_kernels
+from pallas_kernels.output_layer.rescore import flag_kernels, rescore_kernels, warps_for
+from pallas_kernels.simt.kernel import Kernel
+from pallas_kernels.simt.language import I32
+from pallas_kernels.simt.memory import ArraySpec
 
 
 class OutputLayer(NamedTuple):
@@ -54,12 +63,12 @@ def prepare_output_layer(
     Returns:
       A layer that holds `weight` and `bias` themselves, and adds an int8 copy of the weights.
     """
-    values = current("weight", weight)
-    added = None if bias is None else current("bias", bias, values)
-    examples = None if examples is None else current("examples", examples, values)
+    values = _current("weight", weight)
+    added = None if bias is None else _current("bias", bias, values)
+    examples = None if examples is None else _current("examples", examples, values)
     checks.check_new_layer(torch, values, added, examples)
     quantised = quantising.quantise(torch, values, examples)
-    return OutputLayer(_held(weight), None if bias is None else _held(bias), quantised, stamp_of(values))
+    return OutputLayer(_held(weight), None if bias is None else _held(bias), quantised, _stamp_of(values))
 
 
 def _held(x: Tensor) -> Tensor:
@@ -85,15 +94,15 @@ def refresh_output_layer(layer: OutputLayer) -> OutputLayer:
     Returns:
       The same layer.
     """
-    weight = current("weight", _checked(layer).weight, layer.quantised.rows)
+    weight = _current("weight", _checked(layer).weight, layer.quantised.rows)
     checks.check_layer(weight, layer.bias)
     checks.check_copy(weight, layer.quantised)
     quantising.requantise(torch, weight, layer.quantised, in_place=True)
-    layer.stamp[:] = stamp_of(weight)
+    layer.stamp[:] = _stamp_of(weight)
     return layer
 
 
-migration.upgrade_pickles(OutputLayer, refresh_output_layer)
+_stored.upgrade_layers(OutputLayer, Quantised, refresh_output_layer)
 
 
 def _checked(layer: OutputLayer) -> OutputLayer:
@@ -148,9 +157,8 @@ def sample_from_hidden(
         vocab_size, order, num_logprobs, logprobs_mode, return_kept, max_kept, truncate, noise_dtype, implementation
     )
     call = Steps(hidden, _checked(layer), params, settings)
-    seed, position = seeds.resolve(seed, position, hidden)
-    inputs = gather_with(call.params, history, bias, key=seed, position=position, mask=mask, slots=slots)
-    return sample_result(call.sample(inputs, screen))
+    inputs = call.gather(key=seed, position=position, history=history, bias=bias, mask=mask, slots=slots)
+    return call.sample(inputs, screen)
 
 
 def screen_candidates(
@@ -191,8 +199,7 @@ def screen_candidates(
         vocab_size, order, num_logprobs, logprobs_mode, return_kept, max_kept, truncate, noise_dtype, implementation
     )
     call = Steps(hidden, _checked(layer), params, settings)
-    seed, position = seeds.resolve(seed, position, hidden)
-    return call.candidates(gather_with(call.params, history, bias, key=seed, position=position, mask=mask, slots=slots))
+    return call.candidates(call.gather(key=seed, position=position, history=history, bias=bias, mask=mask, slots=slots))
 
 
 def choose_screen(
@@ -231,3 +238,126 @@ def choose_screen(
         vocab_size, order, num_logprobs, logprobs_mode, return_kept, max_kept, truncate, noise_dtype, implementation
     )
     return Choice(*Steps(hidden, _checked(layer), params, settings).choose())
+
+
+def _current(name: str, value: Any, beside: Tensor | None = None) -> Tensor:
+    """The values that `value` has now, as a plain tensor without a gradient."""
+    tensor = dense(name, value.detach() if type(value) is torch.nn.Parameter else value)  # Which is quicker.
+    if beside is not None and tensor.device != beside.device:
+        raise ValueError(f"{name} is on {tensor.device}, but the layer was prepared on {beside.device}")
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
+def _stamp_of(weight: Tensor) -> list[int]:
+    """Where the weights are, and how often PyTorch has seen them change."""
+    return [weight.data_ptr(), 0 if weight.is_inference() else weight._version]
+
+
+def _product(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    with torch.autocast(hidden.device.type, enabled=False):
+        if hidden.is_cuda and hidden.dtype == weight.dtype != torch.float32:
+            logits = torch.mm(hidden, weight.T, out_dtype=torch.float32)
+        else:
+            logits = torch.cat([hidden.float() @ part.T for part in quantising.chunks(torch, weight)], 1)
+    return logits if bias is None else logits + bias
+
+
+def _plan_bounds(specs: Mapping[str, ArraySpec]) -> list[Kernel]:
+    return bound_kernels({**specs, "count": ArraySpec((), I32, by_value=True)})
+
+
+def _like_logits(hidden: Tensor, weight: Tensor) -> Tensor:
+    return hidden.new_empty((hidden.shape[0], weight.shape[0]), dtype=torch.float32)
+
+
+def _bounds(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, quantised: list[Tensor], stamp: list[int], kernels: bool
+) -> list[Tensor]:
+    address, version = _stamp_of(weight)
+    if address == stamp[0] and version != stamp[1]:  # Any one row may have changed, so every row must be read.
+        if hidden.is_cuda and torch.cuda.is_current_stream_capturing():  # The graph would do so for ever.
+            raise ValueError("the weights have changed in place: call refresh_output_layer before capturing a graph")
+        return [_like_logits(hidden, weight).fill_(edge) for edge in (-math.inf, math.inf)]
+    layer = Quantised(*quantised)
+    if kernels:
+        return launch(_plan_bounds, ("hidden",), hidden=hidden, bias=bias, **layer._asdict())
+    with torch.autocast(hidden.device.type, enabled=False):
+        return [*quantising.bounds(torch, hidden, layer, bias)]
+
+
+def _rescore(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    rows: Tensor,
+    bits: Tensor,
+    others: Tensor | None,
+    kernels: bool,
+) -> list[Tensor]:
+    if kernels:
+        by_row = {"hidden": hidden, "candidates": bits, "others": others}
+        return launch(rescore_kernels, by_row.keys(), **by_row, weight=weight, bias=bias, rows=rows)
+    found = torch.cat([quantising.checksums(torch, part) for part in quantising.chunks(torch, weight)])
+    wanted, edited = as_flags(bits, len(weight)), found != rows[:, 3]
+    return [*steps.select_rescored(torch, _product(hidden, weight, bias), wanted, edited, others)]
+
+
+def _rescored_like(hidden: Tensor, weight: Tensor, *arguments: Any) -> list[Tensor]:
+    *_, bits, others, _ = arguments
+    changed = bits.new_empty((bits.shape[0], warps_for(bits.shape[1])))
+    return [_like_logits(hidden, weight), *([changed] if others is None else [])]
+
+
+# An operator takes longer to call than these kernels take to run, so only `torch.compile` gets one.
+_bounds_operator = torch.library.custom_op("jsampler::bound_logits", _bounds, mutates_args=())
+_bounds_operator.register_fake(lambda hidden, weight, *_: [_like_logits(hidden, weight) for _ in range(2)])
+_rescore_operator = torch.library.custom_op("jsampler::rescore", _rescore, mutates_args=())
+_rescore_operator.register_fake(_rescored_like)
+
+
+def _require_attached(name: str, x: Tensor | None) -> None:
+    if type(x) is Tensor and x._base is not None and x.untyped_storage() is not x._base.untyped_storage():
+        raise ValueError(f"{name} is a view of a tensor whose .data was replaced: prepare the layer from a new view")
+
+
+class Steps(steps.Steps):
+    xp, front = torch, IN_TORCH
+
+    def __init__(self, hidden: Tensor, layer: Any, params: Params, settings: Settings) -> None:
+        self.is_compiling = torch.compiler.is_compiling()
+        if not self.is_compiling:
+            _require_attached("weight", layer.weight)
+            _require_attached("bias", layer.bias)
+        rows = layer.quantised.rows
+        hidden, weight = _current("hidden", hidden, rows), _current("weight", layer.weight, rows)
+        bias = None if layer.bias is None else _current("bias", layer.bias, rows)
+        super().__init__(hidden, weight, bias, layer.quantised, params, settings)
+        self.stamp = layer.stamp
+        self.kernels = has_kernels(hidden.device, settings.implementation)
+        if settings.implementation == "pallas" and not self.kernels and not hidden.is_cuda:
+            raise ValueError(f"implementation='pallas' cannot run: it needs a GPU, and hidden is on {hidden.device}")
+
+    def has_kernels(self) -> bool:
+        return self.kernels
+
+    def drawback(self) -> str | None:
+        if self.kernels and not self.weight.is_contiguous():
+            return "the weight is not contiguous, so the screen would copy it at every call"
+        return super().drawback()
+
+    def product(self) -> Tensor:
+        return self._batched(_product(self.states, self.weight, self.bias))
+
+    def bounds(self) -> list[Tensor]:
+        bounds = _bounds_operator if self.is_compiling else _bounds
+        return bounds(self.states, self.weight, self.bias, [*self.quantised], self.stamp, self.kernels)
+
+    def rescore(self, candidates: Tensor, others: Tensor | None = None) -> list[Tensor]:
+        rescore = _rescore_operator if self.is_compiling else _rescore
+        return rescore(self.states, self.weight, self.bias, self.quantised.rows, candidates, others, self.kernels)
+
+    def flag(self, status: Tensor, changed: Tensor) -> Tensor:
+        if self.is_compiling or not self.kernels:
+            return steps.flag_stale(torch, status, changed)
+        (flagged,) = launch(flag_kernels, ("status", "changed"), status=status.flatten(), changed=changed)
+        return flagged.view_as(status)

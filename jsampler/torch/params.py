@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from jsampler import params as jax_params
-from jsampler._core import limits
+from jsampler._call import limits
 from jsampler.params import Fields, or_default
-from jsampler.torch.types import FloatPerRow, IntegerPerRow
-from jsampler.torch.wrappers import is_differentiated, plain
+from jsampler.torch._runtime.wrappers import is_differentiated, plain
+from jsampler.torch._types import FloatPerRow, IntegerPerRow
 
 
 def number(name: str, value: Any) -> Any:
@@ -52,10 +52,6 @@ def seed_of(seed: Any) -> Any:
     return int(seed) - 2**64 if seed >= 2**63 else int(seed)
 
 
-def _differs(value: Any, off: float | None) -> bool:
-    return value != off if type(value) is float else type(value) is np.ndarray and bool((value != off).any())
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class SamplingParams(Fields[FloatPerRow, IntegerPerRow]):
     """`jsampler.SamplingParams` for PyTorch. Each field is a number, or a tensor with a value per row."""
@@ -69,9 +65,8 @@ class SamplingParams(Fields[FloatPerRow, IntegerPerRow]):
         for name, value in checked.items():
             object.__setattr__(self, name, value)
         # Worked out here, because every microsecond of a call shows.
-        penalties = [name for name, off in limits.NEUTRAL_PENALTIES.items() if _differs(checked.get(name), off)]
         object.__setattr__(self, "_values", checked)
-        object.__setattr__(self, "_penalties", penalties)
+        object.__setattr__(self, "_penalties", self._penalties_in_use())
         object.__setattr__(self, "_may_truncate", Fields.may_truncate(self))
 
     def may_truncate(self) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import jax
 import jax.numpy as jnp
 
-from jsampler._core import bits
+from jsampler._arrays import bits
 from jsampler.xla.reductions import SUM, reduce_together, sums_before
 
 _FEW_WORDS = 512  # Up to here, one kernel of quadratic work beats the several of a cumulative sum.

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jsampler.xla.order import Cut, select
 from jsampler.xla.processing import Rules, unadjusted_logits
+from jsampler.xla.ranking import Cut, select
 from jsampler.xla.reductions import any_at_all, sums_before
 from jsampler.xla.rows import Rows
 from jsampler.xla.shard import Candidates, Shard, log_weights

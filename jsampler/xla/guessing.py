@@ -14,10 +14,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jsampler.xla import order, race
+from jsampler.xla import race, ranking
 from jsampler.xla.filters import Filters, keep_candidates, num_candidates
-from jsampler.xla.order import Cut
 from jsampler.xla.processing import Rules
+from jsampler.xla.ranking import Cut
 from jsampler.xla.rows import Rows
 from jsampler.xla.search import Digits
 from jsampler.xla.shard import log_weights
@@ -66,21 +66,21 @@ def _measure(rows: Rows, p: jax.Array, draw: _Draw) -> _Draw:
     """One pass, which checks the guesses and finds a digit of each search. Sharing it halves the code to compile."""
     digits, filters = Digits(rows), Filters(draw.survivors, draw.k, p)
     ahead = Cut.ahead_of(rows.shard.at(draw.token[..., None])[..., 0], draw.token)
-    trial = order.select(draw.step == _SEARCH, digits.set(draw.field, draw.turn, jnp.int32(1)), ahead)
+    trial = ranking.select(draw.step == _SEARCH, digits.set(draw.field, draw.turn, jnp.int32(1)), ahead)
     count, full = (x[..., 0] for x in filters.measure(rows, draw.step >= _CHECK, trial))
-    narrowed = draw._replace(turn=draw.turn + 1, field=order.select(full, trial, draw.field))
+    narrowed = draw._replace(turn=draw.turn + 1, field=ranking.select(full, trial, draw.field))
     zero = jnp.zeros_like(draw.turn)
 
     # Top-p is a share of what top-k keeps, so a row with both needs top-k's cut before any guess can pass.
     must_search = ((draw.k != UNLIMITED) & (p < 1)) | (full & (narrowed.turn >= MOST_GUESSES))
     new_search = draw._replace(step=zero + _SEARCH, turn=zero, field=digits.all_zero(draw.field))
-    checked = order.select(must_search, new_search, narrowed._replace(step=jnp.where(full, _RACE, zero + _NOTHING)))
+    checked = ranking.select(must_search, new_search, narrowed._replace(step=jnp.where(full, _RACE, zero + _NOTHING)))
 
     found = (count == draw.k) | (narrowed.turn >= digits.count)
     cut = narrowed.field.tighter(draw.survivors)
-    survivors = order.select(draw.k != UNLIMITED, cut, draw.survivors)
-    searched = order.select(found, _Draw(zero + _RACE, zero, draw.token, cut, survivors, zero + UNLIMITED), narrowed)
-    return order.select(draw.step == _CHECK, checked, order.select(draw.step == _SEARCH, searched, draw))
+    survivors = ranking.select(draw.k != UNLIMITED, cut, draw.survivors)
+    searched = ranking.select(found, _Draw(zero + _RACE, zero, draw.token, cut, survivors, zero + UNLIMITED), narrowed)
+    return ranking.select(draw.step == _CHECK, checked, ranking.select(draw.step == _SEARCH, searched, draw))
 
 
 def draw_by_guessing(rows: Rows, rules: Rules, wanted: jax.Array | bool = True) -> jax.Array:

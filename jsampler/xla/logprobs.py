@@ -5,7 +5,7 @@ from __future__ import annotations
 import jax
 import jax.numpy as jnp
 
-from jsampler.xla.order import Cut
+from jsampler.xla.ranking import Cut
 from jsampler.xla.rows import Rows
 from jsampler.xla.shard import log_weights
 from jsampler.xla.truncation import Truncation

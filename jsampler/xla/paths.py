@@ -5,7 +5,7 @@ from __future__ import annotations
 import jax
 import jax.numpy as jnp
 
-from jsampler._core import bits
+from jsampler._arrays import bits
 from jsampler.xla.groups import take
 from pallas_kernels.spec.operands import Operands
 

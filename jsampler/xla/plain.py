@@ -8,9 +8,9 @@ from __future__ import annotations
 import jax
 import jax.numpy as jnp
 
-from jsampler._core import bits
-from jsampler.xla.order import canonical
+from jsampler._arrays import bits
 from jsampler.xla.processing import Rules, processed_logits, unadjusted_logits, with_safe_penalties
+from jsampler.xla.ranking import canonical
 from jsampler.xla.split import Split
 from pallas_kernels.spec import noise
 from pallas_kernels.spec.noise import Purpose
@@ -27,8 +27,8 @@ def log_weights(operands: Operands[jax.Array], options: Options) -> jax.Array:
     )
     local = with_safe_penalties(Split().localise(operands, options.vocab))
     logits = canonical(processed_logits(local))
-    order = jnp.argsort(logits, descending=True, stable=True)
-    x = jnp.take_along_axis(logits, order, -1)
+    by_rank = jnp.argsort(logits, descending=True, stable=True)
+    x = jnp.take_along_axis(logits, by_rank, -1)
     top, place = x[..., :1], _indices(x)
     below_top = jnp.where(x == top, 0, x - top)
 
@@ -46,7 +46,7 @@ def log_weights(operands: Operands[jax.Array], options: Options) -> jax.Array:
     mass_before = jnp.cumsum(weights, -1) - weights
     by_top_p = (mass_before < p * weights.sum(-1, keepdims=True)) | (p == 1) | (place == 0)
     kept = (x > -jnp.inf) & by_min_p & by_top_k & by_top_p
-    return jnp.take_along_axis(jnp.where(kept, below_top * scale, -jnp.inf), jnp.argsort(order), -1)
+    return jnp.take_along_axis(jnp.where(kept, below_top * scale, -jnp.inf), jnp.argsort(by_rank), -1)
 
 
 def _indices(x: jax.Array, axis: int = 2) -> jax.Array:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jsampler._core import bits
+from jsampler._arrays import bits
 from jsampler.xla.derivatives import known
 from jsampler.xla.paths import latest_drafts, path_lengths, with_drafts_counted
 from pallas_kernels.spec.operands import PENALTIES, Operands

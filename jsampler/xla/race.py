@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jsampler.xla.order import LAST_ID
+from jsampler.xla.ranking import LAST_ID
 from pallas_kernels.spec import noise
 from pallas_kernels.spec.noise import GROUP, Words
 from pallas_kernels.spec.operands import Operands

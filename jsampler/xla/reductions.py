@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jsampler._core import bits
+from jsampler._arrays import bits
 
 Reduction = tuple[Callable[[Any, Any], jax.Array], Any]  # An operation and its identity.
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jsampler.xla import groups
-from jsampler.xla.order import Cut
+from jsampler.xla.ranking import Cut
 from jsampler.xla.shard import Candidates, Shard, Summary, log_weights
 from jsampler.xla.split import Split
 

@@ -94,3 +94,12 @@ def sample(operands: Operands[jax.Array], options: Options, split: Split, make_s
     problem = Problem(operands, options, split, make_shard)
     tokens = problem.draw()
     return problem.extras(tokens).replace(tokens=tokens, status=problem.status())
+
+
+def process_logits(
+    operands: Operands[jax.Array], options: Options, split: Split, make_shard: MakeShard
+) -> Results[jax.Array]:
+    problem = Problem(operands, options, split, make_shard)
+    kept = problem.shard.keeps(problem.truncate().cut)
+    scaled = jnp.where(kept, problem.shard.unchecked, 0) / problem.rules.temperature[..., None]
+    return Results(logits=jnp.where(kept, scaled, -jnp.inf))

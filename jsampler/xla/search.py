@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jsampler.xla.filters import Filters
-from jsampler.xla.order import Cut
+from jsampler.xla.ranking import Cut
 from jsampler.xla.rows import Rows
 from jsampler.xla.stepping import Packed
 from pallas_kernels.spec.options import UNLIMITED

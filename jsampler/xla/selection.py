@@ -1,4 +1,4 @@
-"""The first few values of a row in order, found without sorting the row. Ties go to the earlier place."""
+"""The first few values of a row by rank, found without sorting the row. Ties go to the earlier place."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def _top_k_by_blocks(x: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
 
 
 def top_k(x: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
-    """The first `count` values in order, and their places."""
+    """The first `count` values by rank, and their places."""
     if count == 1:
         value, place = race.winner(x, jnp.arange(x.shape[-1], dtype=jnp.int32))
         return value[..., None], place[..., None]

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jsampler.xla import groups, order, race, selection
+from jsampler.xla import groups, race, ranking, selection
 from jsampler.xla.group_race import race_groups
-from jsampler.xla.order import Cut
 from jsampler.xla.paths import path_lengths
 from jsampler.xla.processing import is_adjusted, processed_logits
 from jsampler.xla.race import Winner
+from jsampler.xla.ranking import Cut
 from jsampler.xla.reductions import count_and_sum
 from jsampler.xla.scan import scan
 from pallas_kernels.spec.noise import GROUP, Purpose, Words
@@ -27,7 +27,7 @@ _NARROW_ROW, _FEW_TOKENS = 2**13, 2**20
 
 
 class Candidates(NamedTuple):
-    """The first few tokens in order."""
+    """The first few tokens by rank."""
 
     values: jax.Array
     ids: jax.Array
@@ -65,13 +65,13 @@ class Shard:
         self._padded = operands.real is not None
         if operands.has(Operands.logits):
             self.scale, self.unchecked = operands.scale[:, None], processed_logits(operands)
-            self.values = order.canonical(self.unchecked)
+            self.values = ranking.canonical(self.unchecked)
             # A loop or a branch cannot fuse with what made its input, so each pass widens the logits for itself.
             stored = self.unchecked if is_adjusted(operands) else operands.logits
             self._groups = groups.Groups(jax.lax.stop_gradient(stored), -jnp.inf)
             self._scale = jax.lax.stop_gradient(self.scale)
             maxima, top, non_finite = scan(lambda: self._read(self._groups.count, GROUP)[0])
-            self._maxima, self.top = self._unflatten(maxima), order.canonical(top).reshape(self.shape[:2])
+            self._maxima, self.top = self._unflatten(maxima), ranking.canonical(top).reshape(self.shape[:2])
             self.non_finite = non_finite.reshape(self.shape[:2])
 
     @property
@@ -91,7 +91,7 @@ class Shard:
 
     def _read_row(self) -> jax.Array:
         x, _ = self._read(self._groups.count * GROUP)
-        return order.canonical(x[:, : self.shape[-1]].reshape(self.shape))
+        return ranking.canonical(x[:, : self.shape[-1]].reshape(self.shape))
 
     def _flatten(self, by_row: jax.Array) -> jax.Array:
         return jnp.broadcast_to(by_row, self.shape[:2]).reshape(-1, 1)
@@ -103,12 +103,12 @@ class Shard:
         """The logits and the ids `[B, T, 32 n]` of groups `[B, T, n]`."""
         stored, columns = self._groups.open(chosen)
         ids = columns + self.offset
-        return order.canonical(self._widen(stored, ids)), ids
+        return ranking.canonical(self._widen(stored, ids)), ids
 
     def at(self, ids: jax.Array) -> jax.Array:
         """The logits of tokens `[B, T, n]`, and -inf for those that are not in this shard."""
         columns = jnp.clip(ids - self.offset, 0, self.shape[-1] - 1)
-        x = order.canonical(self._widen(self._groups.at(columns), ids))
+        x = ranking.canonical(self._widen(self._groups.at(columns), ids))
         return jnp.where(columns + self.offset == ids, x, -jnp.inf)
 
     def keeps(self, cut: Cut) -> jax.Array:
@@ -123,7 +123,7 @@ class Shard:
             values, places = selection.top_k(self._read_row(), size)
             return Candidates(values, places + self.offset)
         # As in `selection.top_k`, with the groups as blocks.
-        _, best_groups = selection.top_k(order.canonical(self._maxima), size)
+        _, best_groups = selection.top_k(ranking.canonical(self._maxima), size)
         values, ids = self._open(jnp.sort(best_groups))
         values, places = selection.top_k(values, size)
         return Candidates(values, groups.take(ids, places))
@@ -139,7 +139,7 @@ class Shard:
         """The counts and the masses `[B, T, n]` of n `cuts`."""
         # Long strips suit a GPU's reduction. It would store its terms if it had to reshape them, even to drop T = 1.
         x, ids = self._read(GROUP, self._groups.count)
-        x = order.canonical(x)
+        x = ranking.canonical(x)
         top, scale, cuts = jax.tree.map(self._flatten, (top, self._scale, cuts))
         counts, masses = count_and_sum([cut.keeps(x, ids) for cut in cuts], jnp.exp(log_weights(x, top, scale)))
         return self._unflatten(counts), self._unflatten(masses)
@@ -147,7 +147,7 @@ class Shard:
     def count(self, cuts: Sequence[Cut]) -> jax.Array:
         """The counts of `measure`, with no weight computed."""
         x, ids = self._read(GROUP, self._groups.count)
-        flags = [cut.keeps(order.canonical(x), ids) for cut in jax.tree.map(self._flatten, cuts)]
+        flags = [cut.keeps(ranking.canonical(x), ids) for cut in jax.tree.map(self._flatten, cuts)]
         return self._unflatten(count_and_sum(flags, jnp.zeros_like(x))[0])
 
     def _race_cheaply(self, every_token: Callable[[], Winner], by_groups: Callable[[], Winner]) -> Winner:
@@ -178,9 +178,9 @@ class Shard:
             return race.race(weigh(self._read_row(), self.ids), self._all_noise(keys), self.ids)
 
         def by_groups(keys: Words) -> Winner:
-            # No token of a group comes earlier in order than its maximum would at the group's first id.
+            # No token of a group ranks higher than its maximum would at the group's first id.
             first_ids = GROUP * jax.lax.broadcasted_iota(jnp.int32, self._maxima.shape, 2) + self.offset
-            maxima = weigh(order.canonical(self._maxima), first_ids)
+            maxima = weigh(ranking.canonical(self._maxima), first_ids)
             return race_groups(maxima, weigh_groups, keys, self.first_id, dtype)
 
         if keys is None:  # The caller's noise has no bound.
@@ -192,7 +192,7 @@ class Shard:
         dtype, keys, by_group = self.options.noise_dtype, self.keys(purpose, step), groups.Groups(weights, 0)
 
         def weigh(x: jax.Array) -> jax.Array:
-            return jnp.log(order.canonical(x).astype(jnp.promote_types(x.dtype, dtype)))
+            return jnp.log(ranking.canonical(x).astype(jnp.promote_types(x.dtype, dtype)))
 
         def weigh_groups(chosen: jax.Array) -> tuple[jax.Array, jax.Array]:
             x, columns = by_group.open(chosen)

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jsampler._core import bits
+from jsampler._arrays import bits
 from jsampler.xla import packing, race
 from pallas_kernels.spec.operands import Operands
 from pallas_kernels.spec.record import Axis, Entry, Kind

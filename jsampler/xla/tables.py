@@ -5,8 +5,8 @@ from __future__ import annotations
 import jax
 import jax.numpy as jnp
 
-from jsampler._core import bits
-from jsampler._core.limits import INT32_MAX
+from jsampler._arrays import bits
+from jsampler._call.limits import INT32_MAX
 from pallas_kernels.spec.operands import Operands
 from pallas_kernels.spec.options import Options
 from pallas_kernels.spec.record import Entry

@@ -7,11 +7,11 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from jsampler._core import bits
-from jsampler.xla import groups, order, race
+from jsampler._arrays import bits
+from jsampler.xla import groups, race, ranking
 from jsampler.xla.filters import Filters, keep_candidates, num_candidates
-from jsampler.xla.order import Cut
 from jsampler.xla.processing import Rules
+from jsampler.xla.ranking import Cut
 from jsampler.xla.rows import Rows
 from jsampler.xla.search import apply_next_filter
 from jsampler.xla.shard import Candidates, log_weights, skip_unless
@@ -38,9 +38,9 @@ class Truncation:
             self._kept_candidates &= late.keeps(*candidates)
         self.short = settled & ~self.whole
         end = jnp.maximum(self._kept_candidates.sum(-1, jnp.int32, keepdims=True) - 1, 0)
-        last = Cut(order.level(groups.take(candidates.values, end))[..., 0], groups.take(candidates.ids, end)[..., 0])
+        last = Cut(ranking.level(groups.take(candidates.values, end))[..., 0], groups.take(candidates.ids, end)[..., 0])
         done = Filters(filters.survivors.tighter(last), jnp.full_like(filters.k, UNLIMITED), jnp.ones_like(filters.p))
-        filters = order.select(self.short, done, filters)
+        filters = ranking.select(self.short, done, filters)
 
         if options.truncate:
             apply = functools.partial(apply_next_filter, rows)

@@ -11,7 +11,7 @@ import pytest
 
 import jsampler
 from jsampler.__main__ import main
-from jsampler.logit_files import read_logits
+from jsampler._cli.logit_files import read_logits
 from tests.cases import thorough
 
 ROWS = np.array([[0, 9, 1], [8, 0, 1]])

@@ -8,8 +8,9 @@ import pytest
 import jsampler
 from jsampler import History, SamplingParams, implementation, sample
 from jsampler._backends.devices import Device
-from jsampler._core.call import Spec
-from jsampler._core.checking import check
+from jsampler._call.checking import check
+from jsampler._call.description import Spec
+from jsampler.sampling.op import SAMPLE
 from pallas_kernels.spec.operands import Operands
 
 KEY, X, IDS = np.zeros(2, np.uint32), np.zeros((2, 40), np.float32), np.zeros((2, 3), np.int32)
@@ -101,7 +102,7 @@ def test_the_kernels_by_name_raise_on_a_cpu(transform):
 
 def test_leaving_the_kernels_out_on_a_gpu_warns_once():
     device = Device.other("a card of another maker", is_gpu=True)
-    call = check("sample", Operands(logits=Spec(X.shape, X.dtype)))
+    call = check(SAMPLE, Operands(logits=Spec(X.shape, X.dtype)))
     with pytest.warns(jsampler.FallbackWarning, match="runs on a card of another maker") as caught:
         targets = [implementation.resolve(None, call, device).name for _ in range(2)]
     assert targets == ["xla"] * 2 and len(caught) == 1

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jsampler
-from jsampler._core import buckets
+from jsampler._jax import buckets
 from tests.cases import assert_same, thorough
 
 VOCAB = 40
@@ -138,11 +138,11 @@ def test_the_operands_of_every_sampler(library, data):
         api.topk_gumbel_sample(x, x, form(k), form(counts))
 
     if forms.is_torch:
-        from jsampler.torch.tensors import describe
+        from jsampler.torch._runtime.tensors import describe
 
-        backend = mock.patch("jsampler.torch.dispatch.run", lambda *args: record(describe(*args), args[1]))
+        backend = mock.patch("jsampler.torch._runtime.routes.run", lambda *args: record(describe(*args), args[1]))
     else:
-        backend = mock.patch("jsampler._calls.execution._execute", lambda inputs, call, *_: record(call, inputs))
+        backend = mock.patch("jsampler._jax.execution._execute", lambda inputs, call, *_: record(call, inputs))
     with backend:
         call_all(forms.any), call_all(lambda value: value)
     assert len(arrived) == 16

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import jsampler
 from jsampler import SamplingParams
-from jsampler.logit_files import model_logits
+from jsampler._cli.logit_files import model_logits
 from tests.cases import mixed_batch, thorough
 
 KEY = np.array([0, 3], np.uint32)

@@ -13,9 +13,8 @@ import pytest
 
 import jsampler
 from jsampler import SamplingParams, Status
-from jsampler._ops.output_layer import quantising
-from jsampler._ops.output_layer.choice import Settings
-from jsampler.output_layer import _Steps
+from jsampler.output_layer import _Steps, quantising
+from jsampler.output_layer.choice import Settings
 from tests.cases import assert_same, mixed_batch, thorough
 
 KEY = np.array([0, 3], np.uint32)
@@ -250,7 +249,7 @@ def test_a_first_exact_round_leaves_fewer_tokens_and_changes_none(implementation
         return left, jsampler.sample_from_hidden(*arguments, screen=True, **options)
 
     tight, ours = run()
-    monkeypatch.setattr("jsampler._ops.output_layer.choice._DEEP", 4096)
+    monkeypatch.setattr("jsampler.output_layer.choice._DEEP", 4096)
     loose, expected = run()
     assert_same(ours, expected)
     assert tight < loose or kind is extreme
@@ -308,7 +307,7 @@ def test_a_stale_layer_is_flagged_until_it_is_refreshed(implementation, dtype, d
 @pytest.mark.parametrize("two_rounds", [False, True])
 def test_one_changed_token_flags_the_rows_that_need_it(implementation, monkeypatch, two_rounds):
     """In a first exact round, its new logit would raise the floor above every bound, and leave no token to check."""
-    monkeypatch.setattr("jsampler._ops.output_layer.choice.tightens", lambda *_: two_rounds)
+    monkeypatch.setattr("jsampler.output_layer.choice.tightens", lambda *_: two_rounds)
     weight, hidden = np.tile(np.eye(4, dtype="f4"), (5000, 1)) / 2, 9 * np.eye(4, dtype="f4")
     weight[[5, 10, 19_999, 12_340]] *= 2
     layer = jsampler.prepare_output_layer(weight.copy())

@@ -12,7 +12,7 @@ import pytest
 
 import jsampler
 from jsampler import SamplingParams, Status
-from jsampler.logit_files import model_logits
+from jsampler._cli.logit_files import model_logits
 from tests import oracle
 from tests.cases import FALSE_ALARM, assert_same, chi_square, mixed_batch, thorough
 

@@ -8,7 +8,8 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jsampler
-from jsampler import SamplingParams, Status, xla
+from jsampler import SamplingParams, Status
+from jsampler.sampling.op import SAMPLE
 from jsampler.xla import plain
 from pallas_kernels.spec import soft_cap
 from pallas_kernels.spec.rounding import corrected_reciprocal
@@ -224,11 +225,11 @@ def test_the_plain_definition_agrees(monkeypatch):
     batch, traced = mixed_batch(7, 32, 301, extras=("soft_cap", "top_n_sigma", "history", "dense", "bool")), []
     batch.logits[:, ::9] = -65504
 
-    def with_plain_tokens(operands, options, *rest, fast=xla.FUNCTIONS["sample"]):
+    def with_plain_tokens(operands, options, *rest, fast=SAMPLE.xla):
         traced.append(True)
         return fast(operands, options, *rest).replace(tokens=plain.sample(operands, options).tokens)
 
-    monkeypatch.setitem(xla.FUNCTIONS, "sample", with_plain_tokens)
+    monkeypatch.setitem(vars(SAMPLE), "xla", with_plain_tokens)
     tokens = jsampler.sample(batch.keys, batch.logits, batch.params, implementation="xla", **batch.options).tokens
     clear = [i for i in range(32) if not batch.row(i).close]
     assert traced and len(clear) >= 28

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import jsampler
 from jsampler import KeptIds, SamplingParams
-from jsampler.xla import kept_product
+from jsampler.logprobs import xla_product
 from tests.cases import mixed_batch, thorough
 from tests.dense import Dense, rollout
 
@@ -143,7 +143,7 @@ def from_hidden(case, hidden, weight, **options):
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 2e-5), *thorough((jnp.bfloat16, 2**-8))])
 def test_kept_logprobs_equal_the_dense_product(monkeypatch, implementation, dtype, tolerance):
     case = rollout(dtype)
-    monkeypatch.setattr(kept_product, "_MOST_GATHERED", 5 * case.hidden.size)
+    monkeypatch.setattr(xla_product, "_MOST_GATHERED", 5 * case.hidden.size)
     weights = cotangents(case.tokens, case.tokens.shape)
     score = functools.partial(from_hidden, case, implementation=implementation)
     ours = scores_and_gradients(score, case.hidden, case.weight, weights=weights)

@@ -33,7 +33,7 @@ with warnings.catch_warnings(action="ignore"):
     from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo, SamplingFacts
 
     import jsampler.torch as jt
-    from jsampler.torch import direct
+    from jsampler.torch._runtime import direct
     from tests.api.test_inputs import compilations
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -11,7 +11,8 @@ import types
 
 import numpy as np
 
-from jsampler.torch import appending, direct, dispatch, launching, routes
+from jsampler.torch import history
+from jsampler.torch._runtime import direct, plain_kernels, routes
 from pallas_kernels.block.card import CARDS, named_card
 from pallas_kernels.simt import driver
 from pallas_kernels.simt.interpreter import run_in_place
@@ -65,11 +66,11 @@ def install(monkeypatch):
         return kernels.obstacle(call) or kernels
 
     monkeypatch.setattr(routes, "_direct", kernels_if_any)
-    monkeypatch.setattr(dispatch, "_prepared", {})
+    monkeypatch.setattr(routes, "_prepared", {})
     monkeypatch.setattr(direct, "load", _launcher)
     monkeypatch.setattr(direct, "card_of", lambda _: CARDS["h100"])
-    monkeypatch.setattr(appending, "_loaded", {})
-    launching._loaded.cache_clear()
+    monkeypatch.setattr(history, "_loaded", {})
+    plain_kernels._loaded.cache_clear()
     monkeypatch.setattr(direct, "_bind_context", lambda _: None)
     # The direct route alone sees these. PyTorch's own code asks for the current GPU too, if there is one.
     no_gpu = types.SimpleNamespace(_cuda_getDevice=lambda: None, _cuda_getCurrentRawStream=lambda _: 0)

@@ -15,7 +15,7 @@ from tests.cases import capture, chi_square
 
 torch = pytest.importorskip("torch")
 jt = pytest.importorskip("jsampler.torch")
-direct = pytest.importorskip("jsampler.torch.direct")
+direct = pytest.importorskip("jsampler.torch._runtime.direct")
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch sees no GPU")
 
 ROWS, VOCAB, DELAY = 8, 4096, 400_000_000  # The delay is in GPU cycles.
@@ -52,7 +52,7 @@ def test_the_race_shows_when_the_direct_ordering_is_removed(monkeypatch):
 
 
 def test_the_race_shows_when_the_dlpack_ordering_is_removed(monkeypatch):
-    monkeypatch.setattr(jt.dlpack.Lane, "hold_back", lambda *_: None)
+    monkeypatch.setattr(jt._runtime.dlpack.Stream, "hold_back", lambda *_: None)
     with jt.force_dlpack():
         assert sample_between_writes() == {1}
 

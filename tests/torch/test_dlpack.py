@@ -9,7 +9,7 @@ import jax
 import pytest
 
 torch = pytest.importorskip("torch")
-dlpack = pytest.importorskip("jsampler.torch.dlpack")
+dlpack = pytest.importorskip("jsampler.torch._runtime.dlpack")
 
 FORKS = """
 import os, signal, sys, jax, torch, jsampler.torch as jt

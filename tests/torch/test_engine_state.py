@@ -36,14 +36,14 @@ def test_flat_rows(device, q):
 
 @pytest.mark.thorough
 def test_the_number_of_flat_rows_compiles_little(device):
-    before = len(jt.direct._compiled) + jt.bridge._program.cache_info().currsize
+    before = len(jt._runtime.direct._compiled) + jt._runtime.through_jax._program.cache_info().currsize
     for count in range(9, 17):
         logits = torch.eye(16, device=device)[:count] * 50
         result = jt.rejection_sample(
             0, logits, torch.tensor([[0]], device=device), target_rows=[[0, count - 1]], position=0
         )
         assert result.tokens.tolist() == [[0, count - 1]]
-    assert len(jt.direct._compiled) + jt.bridge._program.cache_info().currsize - before <= 1
+    assert len(jt._runtime.direct._compiled) + jt._runtime.through_jax._program.cache_info().currsize - before <= 1
 
 
 @pytest.mark.thorough
@@ -73,7 +73,7 @@ def test_rows_far_apart_may_share_a_slot(device):
 
 def test_append_is_one_launch_that_autograd_notices(device, monkeypatch):
     history = jt.History.from_tokens(torch.zeros(2, 3, 1, dtype=torch.int64, device=device), None, 40)
-    if jt.direct.card_of(history.counts.device) is None:
+    if jt._runtime.direct.card_of(history.counts.device) is None:
         pytest.skip("a CPU has no kernel")
     monkeypatch.delattr(jt.History, "_append_by_operations")
     version, tokens = history.counts._version, torch.arange(12, device=device).view(2, 6)[:, ::2]

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jsampler._ops.output_layer import quantising
+from jsampler.output_layer import quantising
 from tests.api.test_output_layer import CHECKSUMS, RELEASED, lookalikes, ordinary
 from tests.cases import assert_same, capture, mixed_batch, thorough
 
@@ -30,7 +30,7 @@ def make(device, rows, kind=ordinary, dtype=np.float32, vocab=700):
     [(11, ordinary, jnp.bfloat16), *thorough((1, ordinary, np.float16), (35, lookalikes, np.float32))],
 )
 def test_the_result_is_that_of_sample(device, monkeypatch, rows, kind, dtype):
-    monkeypatch.setattr("jsampler._ops.output_layer.choice.tightens", lambda *_: rows > 30)
+    monkeypatch.setattr("jsampler.output_layer.choice.tightens", lambda *_: rows > 30)
     linear, layer, hidden, logits = make(device, rows, kind, dtype)
     batch = mixed_batch(rows, rows, 700, extras=("history", "sparse", "bool"))
     seeds, params, options = tensor(batch.seeds, device), tensor(batch.params, device), batch.options
@@ -114,7 +114,7 @@ def test_a_stale_layer_is_flagged_until_it_is_refreshed(device, monkeypatch, upd
     places = [x.data_ptr() for x in layer.quantised]
     UPDATES[update](linear.weight)
     assert draw(hidden, layer).status.tolist() == [jt.Status.STALE] * 11
-    monkeypatch.setattr("jsampler._ops.output_layer.quantising._CHUNK", 50 * 300)
+    monkeypatch.setattr("jsampler.output_layer.quantising._CHUNK", 50 * 300)
     assert jt.refresh_output_layer(layer) is layer and [x.data_ptr() for x in layer.quantised] == places
     for screen in (True, False):
         assert_fresh(draw(hidden, layer, screen), hidden, linear.weight, linear.bias)

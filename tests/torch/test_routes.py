@@ -118,7 +118,8 @@ def test_views_that_engines_pass(device):
 
 @pytest.mark.thorough
 def test_a_changing_batch_size_compiles_few_programs(device):
-    from jsampler.torch import bridge, direct
+    from jsampler.torch._runtime import direct
+    from jsampler.torch._runtime import through_jax as bridge
 
     logits = torch.randn(32, 50, device=device)
     expected = jsampler.sample(jsampler.seed_keys(9), host(logits), implementation="xla").tokens.tolist()
@@ -254,7 +255,7 @@ def test_python_does_not_exit_while_jax_holds_a_tensor():
 import atexit, weakref, torch
 atexit.register(lambda: print(lent() is None))
 import jax
-from jsampler.torch import dlpack
+from jsampler.torch._runtime import dlpack
 sort = jax.jit(jax.numpy.sort).lower(jax.numpy.zeros(500_000)).compile()
 with dlpack.on(torch.device("cpu")):
     array = dlpack.to_jax(torch.randn(500_000))

@@ -71,9 +71,11 @@ def test_a_slice_is_read_in_place(device, request, monkeypatch, view):
     score = functools.partial(jt.token_logprobs, tokens=logits.argmin(-1), return_entropy=True)
     expected, _ = scores_and_gradients(score, logits.contiguous())
     if "direct" in request.node.callspec.params["device"]:
-        original = jt.direct.as_operand
+        original = jt._runtime.direct.as_operand
         monkeypatch.setattr(
-            jt.direct, "as_operand", lambda x, *rest: original(x, *rest) if x.dtype != logits.dtype else pytest.fail()
+            jt._runtime.direct,
+            "as_operand",
+            lambda x, *rest: original(x, *rest) if x.dtype != logits.dtype else pytest.fail(),
         )
     np.testing.assert_array_equal(
         *(np.concatenate(x, None) for x in (scores_and_gradients(score, logits)[0], expected))

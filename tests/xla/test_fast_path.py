@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 import jsampler
-from jsampler import SamplingParams, Status, xla
-from jsampler._core.host import standard_promotion
+from jsampler import SamplingParams, Status
+from jsampler._call.description import OPERATIONS
+from jsampler._call.host import standard_promotion
 from jsampler.xla import plain
 from jsampler.xla.shard import Shard
 from jsampler.xla.split import Split
@@ -75,7 +76,7 @@ def batches(logits, positions):
 
 
 def fast(function, options):
-    return jax.jit(lambda operands: xla.FUNCTIONS[function](Operands(**operands), options, Split(), Shard).named)
+    return jax.jit(lambda operands: OPERATIONS[function].xla(Operands(**operands), options, Split(), Shard).named)
 
 
 @functools.cache

@@ -14,10 +14,10 @@ from torch import Tensor
 
 import jsampler.torch as jt
 from jsampler.engines import route
+from jsampler.engines.flags import FlagReporter
+from jsampler.engines.kept import keep_only
 from jsampler.engines.sglang import ENGINE
 from jsampler.results import SampleResult
-from jsampler.torch.flags import FlagReporter
-from jsampler.torch.kept import keep_only
 
 _logger = logging.getLogger(__name__)
 _STRIDE = 0x9E3779B97F4A7C15  # Odd, so no step's seed recurs, and far from the seeds that people choose.

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from jsampler._core.types import Implementation
+from jsampler._call.types import Implementation
 from jsampler.engines.hooks import Engine
 from jsampler.engines.transformers import methods
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 import jsampler.torch as jt
-from jsampler._core.types import Implementation
+from jsampler._call.types import Implementation
 from jsampler.engines.decoding import only
+from jsampler.engines.flags import FlagReporter
 from jsampler.results import SampleResult
-from jsampler.torch.flags import FlagReporter
 from jsampler.torch.params import seed_of
 
 # Odd, so that no multiple recurs, and far from the differences between the seeds that people choose.

@@ -17,11 +17,11 @@ import torch
 from transformers import GenerationConfig, LogitsProcessorList
 from transformers.generation import GenerationMode
 
-from jsampler._core.types import Implementation
+from jsampler._call.types import Implementation
 from jsampler.engines.decoding import Seeds, read_seeds
+from jsampler.engines.flags import FlagReporter
 from jsampler.engines.transformers import warpers
 from jsampler.engines.transformers.draws import Draws
-from jsampler.torch.flags import FlagReporter
 
 
 @dataclasses.dataclass

@@ -1,0 +1,1 @@
+"""The array operations that the shared logic needs, and that the array API lacks."""

@@ -1,0 +1,1 @@
+"""One call in either library: its operation, the types and forms of its arguments, and their checks."""

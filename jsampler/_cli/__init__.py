@@ -1,0 +1,1 @@
+"""The parts of `python -m jsampler`: reading a file of logits, and checking this machine's routes."""

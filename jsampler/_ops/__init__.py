@@ -1,1 +1,0 @@
-"""The logic of each operation, written once for JAX and PyTorch."""

@@ -1,0 +1,94 @@
+"""Differentiable logprobs, for trainers."""
+
+from __future__ import annotations
+
+import functools
+from typing import Annotated, Any
+
+from jsampler._call import host
+from jsampler._call.types import AxisName, Bias, Floats, Implementation, Integers, LogprobsMode, Mask, Order
+from jsampler._jax.front_end import IN_JAX
+from jsampler.history import History
+from jsampler.logprobs import op
+from jsampler.logprobs.kept_product import kept_product
+from jsampler.logprobs.op import Scores
+from jsampler.params import DEFAULT_PARAMS, SamplingParams
+from jsampler.results import KeptIds
+from pallas_kernels.spec.operands import Operands
+
+
+def token_logprobs(
+    logits: Annotated[Floats, "*B V"],
+    tokens: Annotated[Integers, "*B, or *B n"],
+    params: SamplingParams = DEFAULT_PARAMS,
+    *,
+    kept: Mask | KeptIds[Any] | None = None,
+    vocab_size: int | None = None,
+    history: History | None = None,
+    bias: Bias | None = None,
+    mask: Mask | None = None,
+    order: Order = "vllm",
+    logprobs_mode: LogprobsMode | None = None,
+    return_entropy: bool = False,
+    truncate: bool = True,
+    implementation: Implementation = None,
+    vocab_axis_name: AxisName = None,
+) -> Scores:
+    """The logprobs of `tokens` (`[...]`, or `[..., n]` chosen ids) under the distribution that `sample` draws from.
+
+    A token outside the kept set or the vocabulary has -inf and no gradient. A row whose ids overflowed has NaN and no
+    gradient. A row with a NaN logit or a bad parameter has NaN for its values and its gradient. This runs in XLA.
+
+    >>> import jax.numpy as jnp
+    >>> params = SamplingParams(top_k=2)
+    >>> jnp.exp(token_logprobs(jnp.zeros(4), jnp.array([0, 3]), params, logprobs_mode="processed_logprobs")).tolist()
+    [0.5, 0.0]
+
+    The arguments are those of `sample`, and:
+
+    Args:
+      kept: `sample`'s kept set, as bits or as `KeptIds`. It takes the place of min-p, top-k and top-p, so an unchanged
+        policy has an importance ratio of 1, and a changed one cannot drop the token that was drawn.
+      logprobs_mode: that of the rollout, for the result to be what the rollout reported. Only the "processed" modes
+        truncate or use `kept`. It is required with `params` and no `kept`; otherwise None stands for
+        "processed_logprobs".
+      return_entropy: whether to return each row's entropy too, which is that of the same distribution.
+
+    Returns:
+      Logprobs in the shape of `tokens` or, with `return_entropy`, `(logprobs, entropy)`.
+    """
+    if implementation in ("pallas", "interpret"):
+        raise ValueError(f"implementation={implementation!r} cannot run: token_logprobs has no kernel in JAX")
+    implementation = implementation or "xla"
+    has_params = params is not DEFAULT_PARAMS
+    given = dict(logits=logits, tokens=tokens, params=params, kept=kept, history=history, bias=bias, mask=mask)
+    return op.token_logprobs(
+        IN_JAX, given, has_params, vocab_size=vocab_size, order=order, logprobs_mode=logprobs_mode,
+        return_entropy=return_entropy, truncate=truncate, implementation=implementation,
+        vocab_axis_name=vocab_axis_name,
+    )  # fmt: skip
+
+
+def kept_logprobs(
+    hidden: Annotated[Floats, "*B H"],
+    weight: Annotated[Floats, "V H"],
+    tokens: Annotated[Integers, "*B, or *B n"],
+    kept: KeptIds[Any],
+    params: SamplingParams = DEFAULT_PARAMS,
+    *,
+    return_entropy: bool = False,
+    implementation: Implementation = None,
+) -> Scores:
+    """`token_logprobs(hidden @ weight.T, tokens, params, kept=kept)`, reading only the kept rows of `weight`.
+
+    Its sums are in float32, and it is differentiable in reverse mode. `implementation` is that of the product.
+
+    >>> import jax.numpy as jnp
+    >>> kept = KeptIds(ids=jnp.array([3, 1, -1]), count=jnp.array(2))
+    >>> float(jnp.exp(kept_logprobs(jnp.zeros(8), jnp.ones((4, 8)), 3, kept)))
+    0.5
+    """
+    hidden, weight = host.operand(Operands.logits, hidden, "hidden"), host.operand(Operands.logits, weight, "weight")
+    product = functools.partial(kept_product, implementation, hidden, weight)
+    given = dict(tokens=tokens, kept=kept, params=params)
+    return op.kept_logprobs(IN_JAX, product, hidden, weight, given, return_entropy=return_entropy, implementation="xla")

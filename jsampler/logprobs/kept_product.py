@@ -1,0 +1,82 @@
+"""The logits of listed tokens alone, from hidden states and the rows of the output layer that the list names."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jsampler._backends.interface import Backend
+from jsampler._call import host
+from jsampler._call.description import Spec
+from jsampler._call.host import standard_promotion
+from jsampler._call.types import Array, Implementation
+from jsampler._jax import sharding
+from jsampler._jax.launching import Arrays, either, launch
+from jsampler.logprobs import xla_product
+from jsampler.sampling.backend import backend_for
+from pallas_kernels.output_layer.kept_product import logits_kernels, sum_planner
+
+
+def _flat(x: jax.Array) -> jax.Array:
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def _logits(kernels: Any, hidden: jax.Array, weight: jax.Array, ids: jax.Array) -> Arrays:
+    return (launch(kernels, logits_kernels, ids=_flat(ids), hidden=_flat(hidden), weight=weight)[0].reshape(ids.shape),)
+
+
+@standard_promotion()
+def _gradients(kernels: Any, hidden: jax.Array, weight: jax.Array, ids: jax.Array, cotangent: jax.Array) -> Arrays:
+    """A state's terms lie together already, and sorting them by id does the same for a row of the weights."""
+
+    def sums(like: jax.Array, table: jax.Array, sources: jax.Array, amounts: jax.Array, edges: jax.Array) -> jax.Array:
+        arrays = {"starts": edges[:-1], "stops": edges[1:], "table": table, "sources": sources, "amounts": amounts}
+        return launch(kernels, sum_planner(like.dtype), **arrays)[0].reshape(like.shape)
+
+    most, ids, amounts = ids.shape[-1], ids.ravel(), cotangent.ravel()
+    targets, states, by_target = jax.lax.sort((ids, jnp.arange(ids.size, dtype=jnp.int32) // most, amounts))
+    edges = jnp.searchsorted(targets, jnp.arange(len(weight) + 1, dtype=jnp.int32), method="scan_unrolled")
+    by_hidden = sums(hidden, weight, ids, amounts, jnp.arange(0, ids.size + 1, most, dtype=jnp.int32))
+    return by_hidden, sums(weight, _flat(hidden), states, by_target, edges)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _product(backend: Backend[Any], *arrays: jax.Array) -> jax.Array:
+    return either(backend, _logits, lambda *given: (xla_product.product(*given),), *arrays)[0]
+
+
+_product.defvjp(
+    lambda backend, *arrays: (_product(backend, *arrays), arrays),
+    lambda backend, arrays, cotangent: (*either(backend, _gradients, xla_product.gradients, *arrays, cotangent), None),
+)
+
+
+def kept_product(implementation: Implementation, hidden: Array, weight: Array, ids: Array) -> jax.Array:
+    """`hidden @ weight.T` at `ids` `[..., N]`, summed in float32 or wider, and -inf where an id is -1."""
+    if any(map(sharding.is_split, (hidden, weight, ids))):  # The compiler can split XLA's form, but not the kernels.
+        if implementation in ("pallas", "interpret"):
+            raise ValueError(f"implementation={implementation!r} cannot run: the kernels need shard_map on a mesh")
+        implementation = implementation or "xla"
+    logits, traced = Spec(ids.shape, xla_product.sum_type(hidden, weight)), host.is_traced((hidden, weight, ids))
+    backend = backend_for(logits, implementation if ids.size else "xla", hidden if traced else weight, traced)
+    return _on_backend(backend, hidden, weight, ids)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+@standard_promotion()
+def _on_backend(backend: Backend[Any], hidden: jax.Array, weight: jax.Array, ids: jax.Array) -> jax.Array:
+    # Inside `shard_map`, a gradient must vary over the same axes as its argument.
+    varying = [jax.typeof(x).manual_axis_type.varying for x in (hidden, weight, ids)]
+    arrays = [
+        jax.lax.pcast(x, tuple(frozenset().union(*varying) - own), to="varying")
+        for x, own in zip((hidden, weight, ids), varying, strict=True)
+    ]
+    layout, product = jax.typeof(hidden).sharding, functools.partial(_product, backend)
+    if layout.mesh.explicit_axes:  # The compiler knows how to split a gather and a scatter.
+        by_token = jax.NamedSharding(layout.mesh, jax.P(*layout.spec[:-1], None))
+        product = jax.sharding.auto_axes(product, axes=layout.mesh.explicit_axes, out_sharding=by_token)
+    return jnp.where(ids >= 0, product(*arrays), -jnp.inf)

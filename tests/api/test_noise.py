@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import jsampler
-from benchmarks import noise_quality, precision
 from benchmarks.noise_kernel import draw_noise
+from benchmarks.suites import noise_quality, precision
 from jsampler import exponential_noise, seed_keys
 from pallas_kernels.spec import noise
 from tests import oracle

@@ -16,7 +16,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jsampler
-from benchmarks.collectives import compiled_collectives, executed_collectives
+from benchmarks.suites.collectives import compiled_collectives, executed_collectives
 from jsampler import SamplingParams
 from tests.api.test_tables import by_slot, flat_round
 from tests.cases import assert_same, mixed_batch, thorough, with_drafts

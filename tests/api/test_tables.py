@@ -140,7 +140,7 @@ def test_a_mistake_is_named(message):
 def test_flat_draft_logits_in_sequence_and_in_two_launches(kernels, monkeypatch, card, sequential_from):
     _, flat = flat_round(5, width=34_001)
     flat |= dict(draft_logits=np.log(flat.pop("draft_probs") + 1e-30), order="temperature_last", draft_temperature=1.0)
-    monkeypatch.setattr("pallas_kernels.launches.rejection_sample._SEQUENTIAL_FROM", sequential_from)
+    monkeypatch.setattr("pallas_kernels.block.tuning.SEQUENTIAL_FROM", sequential_from)
     with named_card(CARDS[card]):
         result = jsampler.rejection_sample(**flat, implementation=kernels)
     assert_same(result, jsampler.rejection_sample(**flat, implementation="xla"))

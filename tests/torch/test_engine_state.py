@@ -75,7 +75,7 @@ def test_append_is_one_launch_that_autograd_notices(device, monkeypatch):
     history = jt.History.from_tokens(torch.zeros(2, 3, 1, dtype=torch.int64, device=device), None, 40)
     if jt._runtime.direct.card_of(history.counts.device) is None:
         pytest.skip("a CPU has no kernel")
-    monkeypatch.delattr(jt.History, "_append_by_operations")
+    monkeypatch.delattr("jsampler.history.op.append")
     version, tokens = history.counts._version, torch.arange(12, device=device).view(2, 6)[:, ::2]
     assert history.append_(tokens).counts.argmax(-1).tolist() == tokens.tolist()
     assert history.counts._version > version

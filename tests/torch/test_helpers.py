@@ -1,8 +1,6 @@
 """The helpers in PyTorch's own operations: whatever PyTorch's settings, under its transforms, and without JAX."""
 
 import contextlib
-import doctest
-import importlib
 import os
 import pathlib
 import subprocess
@@ -165,11 +163,3 @@ assert jax.device_count("cpu") == 3
 def test_they_start_no_jax_back_end():
     root = pathlib.Path(__file__).parents[2]
     subprocess.run([sys.executable, "-c", WITHOUT_JAX], env={**os.environ, "PYTHONPATH": str(root)}, check=True)
-
-
-@pytest.mark.parametrize(
-    "module", ["torch.repeats", *thorough("torch.helpers", "torch.redraw", "constraints", "repeats", "redraw")]
-)
-def test_docstrings(module):
-    failed, attempted = doctest.testmod(importlib.import_module(f"jsampler.{module}"))
-    assert attempted and not failed

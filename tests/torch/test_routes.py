@@ -118,16 +118,15 @@ def test_views_that_engines_pass(device):
 
 @pytest.mark.thorough
 def test_a_changing_batch_size_compiles_few_programs(device):
-    from jsampler.torch._runtime import direct
-    from jsampler.torch._runtime import through_jax as bridge
+    from jsampler.torch._runtime import direct, through_jax
 
     logits = torch.randn(32, 50, device=device)
     expected = jsampler.sample(jsampler.seed_keys(9), host(logits), implementation="xla").tokens.tolist()
     jt.warm_up(lambda batch: jt.sample(0, logits[:batch], position=0), 32)
-    compiled = len(direct._compiled), bridge._program.cache_info().currsize
+    compiled = len(direct._compiled), through_jax._program.cache_info().currsize
     for batch in range(1, 33):
         assert jt.sample(9, logits[:batch], position=0).tokens.tolist() == expected[:batch]
-    assert (len(direct._compiled), bridge._program.cache_info().currsize) == compiled
+    assert (len(direct._compiled), through_jax._program.cache_info().currsize) == compiled
 
 
 def test_the_route_is_reported(device, request):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
 
 from pallas_kernels.simt import language as sl
 from pallas_kernels.simt.language import U32, U64, Value, Var
@@ -42,12 +41,8 @@ class RunningMax:
     def __init__(self, length: int) -> None:
         self.words = [Var(0, U32) for _ in range(length)]
 
-    def assign(self, words: Sequence[Value | int]) -> None:
-        for word, value in zip(self.words, words, strict=True):
-            word.set(value)
-
     def include(self, words: Words) -> None:
-        self.assign(Max().merge(words, [word.get() for word in self.words]))
+        sl.assign(self.words, Max().merge(words, [word.get() for word in self.words]))
 
 
 class Sum:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from pallas_kernels.block.layout import EXCHANGE_PAIRS, Layout
@@ -92,7 +92,11 @@ class Team:
             shares.append([word for pair in loaded for word in sl.split(pair)][: len(words)])
         return shares
 
-    def _reduce(self, items: Sequence[Max | Sum], whole: bool, posted: Any = 0) -> list[Value]:
+    def reduce(self, *items: Max | Sum, posted: Any = 0, whole: bool = True) -> list[Value]:
+        """The results of all `items`, concatenated, in every thread, for the price of one barrier.
+
+        `posted` is how many values the team has posted since the last one. Unless `whole`, each block reduces its own.
+        """
         of_warp = [word for item in items for word in item.across_warp(item.words)]
         shares = self._exchange(of_warp, whole, posted)
         results = []
@@ -100,17 +104,6 @@ class Team:
             results += combine(item, [share[: len(item.words)] for share in shares])
             shares = [share[len(item.words) :] for share in shares]
         return results
-
-    def reduce(self, *items: Max | Sum, posted: Any = 0) -> list[Value]:
-        """The results of all `items`, concatenated, in every thread, for the price of one barrier.
-
-        `posted` is how many values the team has posted since the last one.
-        """
-        return self._reduce(items, True, posted)
-
-    def reduce_block(self, *items: Max | Sum) -> list[Value]:
-        """`reduce` within each block."""
-        return self._reduce(items, False)
 
     def warp_prefix(self, value: Value) -> Value:
         """The sum of `value` over this lane and the ones below it."""

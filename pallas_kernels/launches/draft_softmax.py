@@ -33,8 +33,7 @@ def _weigh(team: Team, request: Value, draft_index: Value, options: Options) -> 
         row = Row(Queue(team), logits, Softmax(scale), weighs=sl.constant(True, BOOL))
         scan([row])
         inverse_mass = sl.where(is_warm & (sl.absolute(row.top) < math.inf), 1 / as_weight(row.total), 0)
-        for word, value in zip(words, (row.top, scale, inverse_mass, row.non_finite.astype(F32)), strict=True):
-            word.set(value)
+        sl.assign(words, [row.top, scale, inverse_mass, row.non_finite.astype(F32)])
     team.results.draft_softmax.at(request, draft_index).store_run(0, words, where=team.leader)
 
 

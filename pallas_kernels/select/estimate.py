@@ -48,7 +48,7 @@ def _bisect(team: Team, best: Value, in_bin: Value, k: Value, through: Value) ->
     """A floor inside an overfull bin. Halving the range of logits is quickest, and halving that of keys splits ties."""
     # The least key is the complement of the greatest complement.
     extremes = [Max(*sl.split(sl.where(in_bin, key, 0))[::-1]) for key in (best, ~best)]
-    words = team.reduce_block(*extremes)
+    words = team.reduce(*extremes, whole=False)
     high = Var(sl.join([words[1], words[0]], U64))
     low = Var(~sl.join([words[3], words[2]], U64))
     rounds, count = Var(0, I32), Var(through)

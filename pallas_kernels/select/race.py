@@ -78,7 +78,7 @@ class Race:
             key = candidates.keys.load(team.thread, where=team.thread < count)
             token = sl.where(key == 0, 0, self.row.ranking.token(key))
             self._enter(token, key, team.thread < count)
-        self._best.assign(team.reduce_block(Max(*self._best.words)))
+        sl.assign(self._best.words, team.reduce(Max(*self._best.words), whole=False))
 
     def needed(self, group: Value, score_threshold: Value) -> Value:
         """The value with which a token of `group` may reach the threshold. The NaN of inf - inf rules out none."""
@@ -134,10 +134,10 @@ class Race:
             falls_short = ranking.unsortable(row.levels.load(group)) < self.needed(group, score_threshold)
             return kept & ~falls_short
 
-        self._best.assign([0] * len(self._best.words))
+        sl.assign(self._best.words, [0] * len(self._best.words))
         for _ in sl.repeat_while(lambda: ~done):
             self._open(row.queue.fill(contends), floor, score_threshold.get())
-            self._best.assign(team.reduce(Max(*self._best.words)))
+            sl.assign(self._best.words, team.reduce(Max(*self._best.words)))
             score = self.score.astype(F32)
             done.set(score >= score_threshold)
             score_threshold.set(sl.where(rounds < _STEPS_DOWN, sl.maximum(score_threshold - _STEP_DOWN, score), score))

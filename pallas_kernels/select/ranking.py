@@ -6,7 +6,6 @@ is any 64-bit number, and stands for the tokens whose keys are at least that.
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any
 
 from pallas_kernels.simt import language as sl
@@ -51,15 +50,11 @@ def floor_at(x: Value) -> Value:
     return level(x).astype(U64) << 32
 
 
-@dataclasses.dataclass(frozen=True)
 class Ranking:
     """Keys for ids below `size`. Ids sit at the top of the low word, so that a search wastes no steps on it."""
 
-    size: int
-
-    @property
-    def _shift(self) -> int:
-        return 32 - max(self.size - 1, 1).bit_length()
+    def __init__(self, size: int) -> None:
+        self._shift = 32 - max(size - 1, 1).bit_length()
 
     def key(self, token_level: Value, token: Value) -> Value:
         return sl.join([~(token.view(U32) << self._shift), token_level], U64)

@@ -116,8 +116,7 @@ class StreamingRace:
         return PartialArgmax(top, best, second, token, self._saw_non_finite != 0)
 
     def _assign(self, part: PartialArgmax) -> None:
-        for field, value in zip(self._fields, part[:-1], strict=True):
-            field.set(value)
+        sl.assign(self._fields, part[:-1])
 
     def placement(self) -> tuple[Value, PartLayout]:
         """The part's first token, and where the rest are."""

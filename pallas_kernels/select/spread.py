@@ -59,8 +59,7 @@ class Spread:
             own = [Var(len(values), F32), *map(Var, _moments([x - largest for x in values]))]
             all_count = (largest > -_NEAR) & (own[2] < _NEAR**2)
             with sl.when(~all_count):  # Few runs need a test of each token.
-                for variable, value in zip((centre, *own), _of_those_that_count(values), strict=True):
-                    variable.set(value)
+                sl.assign([centre, *own], _of_those_that_count(values))
             with sl.when(own[0] > 0):
                 self._pivot.set(sl.where(self._sums[0] == 0, centre, self._pivot))
                 shift = centre.astype(F64) - self._pivot.astype(F64)

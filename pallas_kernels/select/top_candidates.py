@@ -92,10 +92,10 @@ class TopCandidates:
         running = list(itertools.accumulate(masses))
         through_lane = self.team.warp_prefix(running[-1])
         own = sl.shuffle(through_lane, 31)
-        target = sl.where(
-            p < 1, nucleus_target(p, sl.where(whole == 0, own, whole) if isinstance(whole, Value) else own), 2**64 - 1
-        )
-        befores = [through_lane - running[-1] + total - mass for total, mass in zip(running, masses, strict=True)]
+        has_top_p = p < 1
+        total = sl.where(whole == 0, own, whole) if isinstance(whole, Value) else own
+        target = sl.where(has_top_p, nucleus_target(p, total), 2**64 - 1)
+        befores = [through_lane - running[-1] + through - mass for through, mass in zip(running, masses, strict=True)]
         stays = [(i < count) & (before < target) for i, before in zip(places, befores, strict=True)]
         if floor is not None:
             stays = [keep & (self.keys.load(i, where=keep) >= floor) for i, keep in zip(places, stays, strict=True)]

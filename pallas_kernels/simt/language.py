@@ -89,6 +89,11 @@ class Var(Value):
         current.get().write(self._cell, constant(value, self.dtype).raw)
 
 
+def assign(variables: Sequence[Var], values: Sequence[Any]) -> None:
+    for variable, value in zip(variables, values, strict=True):
+        variable.set(value)
+
+
 def constant(number: Any, dtype: np.dtype) -> Value:
     """`number` as a value of `dtype`; a value passes through if it has that dtype."""
     if isinstance(number, Value):
@@ -229,8 +234,7 @@ def multiply_int8(left: Sequence[Value], right: Sequence[Value], sums: Sequence[
     rows of `sums`. Of the 8 words along the shared axis, it holds q and q + 4.
     """
     results = current.get().multiply_int8([x.raw for x in (*left, *right, *sums)])
-    for total, raw in zip(sums, results, strict=True):
-        total.set(Value(raw, I32))
+    assign(sums, [Value(raw, I32) for raw in results])
 
 
 def ballot(condition: Value) -> Value:

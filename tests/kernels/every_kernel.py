@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import ShapeDtypeStruct as Shape
 
 import jsampler
-from jsampler._calls.execution import execute
-from jsampler._calls.inputs import gather_with
-from jsampler._ops.output_layer.quantising import Quantised
+from jsampler._jax.front_end import IN_JAX
+from jsampler.logprobs.op import TOKEN_LOGPROBS
+from jsampler.output_layer.quantising import Quantised
 from pallas_kernels.block.card import named_card
 from pallas_kernels.simt import mosaic
 
@@ -86,8 +86,8 @@ def _scoring(dtype, backward):
     )
 
     def score(implementation, **arrays):
-        inputs = gather_with(jsampler.SamplingParams(), None, None, **arrays)
-        return execute("token_logprobs", inputs, return_entropy=True, implementation=implementation)
+        options = dict(return_entropy=True, logprobs_mode="processed_logprobs", implementation=implementation)
+        return IN_JAX.call(TOKEN_LOGPROBS, dict(params=jsampler.SamplingParams(), **arrays), options)
 
     return score, (), arrays
 

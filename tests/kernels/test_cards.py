@@ -11,8 +11,8 @@ import pytest
 import jsampler
 from jsampler import implementation
 from jsampler._backends.devices import Device, device_of
-from jsampler._core.call import Spec
-from jsampler._core.checking import check
+from jsampler._call.checking import check
+from jsampler._call.description import Spec
 from pallas_kernels.block import clusters
 from pallas_kernels.block.card import CARDS, Card, card_to_plan_for, named_card
 from pallas_kernels.block.layout import max_vocab

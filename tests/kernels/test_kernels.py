@@ -205,7 +205,7 @@ def test_the_largest_calls_fit_shared_memory(card):
         shapes["bias_ids"] = (MAX_SPARSE_BIAS,)
         operands = Operands(**{name: ArraySpec((batch, *shape), np.dtype("i4")) for name, shape in shapes.items()})
         options = Options(64 if short else vocab, method="block", num_logprobs=5)
-        for kernel in plan("rejection_sample", operands, options, card):
+        for kernel in plan(rejection_sample.plan_rejection, operands, options, card):
             assert card.fits(kernel.size(), kernel.occupancy), (vocab, batch, kernel.name)
             assert kernel.cluster <= card.largest_cluster
 

@@ -1,1 +1,0 @@
-from pallas_kernels.output_layer.bound_logits import bound_kernels  # noqa: F401

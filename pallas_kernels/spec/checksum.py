@@ -1,1 +1,0 @@
-from pallas_kernels.output_layer.checksum import RUN, shortened, term  # noqa: F401

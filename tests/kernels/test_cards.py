@@ -13,6 +13,7 @@ from jsampler import implementation
 from jsampler._backends.devices import Device, device_of
 from jsampler._call.checking import check
 from jsampler._call.description import Spec
+from jsampler.sampling.op import SAMPLE
 from pallas_kernels.block import clusters
 from pallas_kernels.block.card import CARDS, Card, card_to_plan_for, named_card
 from pallas_kernels.block.layout import max_vocab
@@ -69,7 +70,7 @@ def test_the_smallest_card_splits_few_rows_over_two_launches():
 def test_a_row_past_the_limit_of_a_card_runs_in_xla_with_the_reason():
     device = Device("an Ampere card", True, SMALL)
     logits = Spec((1, max_vocab(SMALL) + 1), np.dtype("f4"))
-    call = check("sample", Operands(logits=logits))
+    call = check(SAMPLE, Operands(logits=logits))
     with named_card(None), pytest.warns(jsampler.FallbackWarning, match="at most 507904 tokens in a row"):
         assert implementation.resolve(None, call, device).name == "xla"
 

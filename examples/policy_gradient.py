@@ -64,6 +64,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--rollouts", type=int, default=8)
+    parser.add_argument("--tokens", type=int, default=24, help="in each rollout")
+    parser.add_argument("--steps", type=int, default=3)
     args = parser.parse_args()
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -73,12 +76,12 @@ def main() -> None:
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").input_ids.to(device)
     with tempfile.TemporaryDirectory() as folder:
         path = pathlib.Path(folder, "rollouts.pt")
-        torch.save(roll_out(model, prompt.expand(8, -1), 24, args.seed), path)
+        torch.save(roll_out(model, prompt.expand(args.rollouts, -1), args.tokens, args.seed), path)
         rollouts = torch.load(path)
     count = rollouts["kept_count"]
     print(f"{count.numel()} tokens keep {count.float().mean():.1f} on average; {(count > MAX_KEPT).sum()} overflowed")
     short_words = [-float(len(text)) for text in tokenizer.batch_decode(rollouts["tokens"])]
-    for step, seen in enumerate(train(model, rollouts, torch.tensor(short_words, device=device), 3)):
+    for step, seen in enumerate(train(model, rollouts, torch.tensor(short_words, device=device), args.steps)):
         print(f"step {step}:", ", ".join(f"{name} {value:.4f}" for name, value in seen.items()))
 
 

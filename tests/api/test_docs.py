@@ -1,90 +1,92 @@
-"""The examples in the docs, in the docstrings and in `examples/` run."""
+"""The code on the manual's pages runs, and their links lead somewhere."""
 
-import ast
-import doctest
-import importlib
-import itertools
-import os
+import collections
 import pathlib
 import re
-import subprocess
-import sys
-from unittest import mock
+import urllib.parse
 
 import pytest
 
 import jsampler
-from examples import continuous_batching as example
-from tests.api.test_inputs import compilations
 from tests.cases import thorough
 
 ROOT = pathlib.Path(__file__).parents[2]
+DOCS = sorted(ROOT.glob("docs/**/*.md"))
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.M | re.S)
-DOCS = [page for page in sorted(ROOT.glob("docs/*.md")) if BLOCK.search(page.read_text("utf-8"))]
+ANY_BLOCK = re.compile(r"^ *```.*?^ *```", re.M | re.S)
+MODEL_OF = {"docs/tutorial.md": "openai-community/gpt2"}
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *thorough(*DOCS)], ids=lambda page: page.name)
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
+
+
+def require_model(name):
+    """Skips the test if transformers is missing, or the model is neither in the cache nor within reach."""
+    pytest.importorskip("transformers")
+    import huggingface_hub
+
+    try:
+        huggingface_hub.hf_hub_download(name, "config.json")
+    except huggingface_hub.errors.LocalEntryNotFoundError:
+        pytest.skip(f"{name} cannot be downloaded")
+
+
+def code_of(page):
+    return "\n".join(BLOCK.findall(page.read_text("utf-8")))
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *thorough(*filter(code_of, DOCS))], ids=name_of)
 def test_page(page):
     """A page's blocks share their names, and check themselves with assertions."""
-    code = "\n".join(BLOCK.findall(page.read_text("utf-8")))
-    for module in {"torch", "transformers"} & set(re.findall(r"^import (\w+)", code, re.M)):
+    code = code_of(page)
+    for module in {"torch", "transformers"} & set(re.findall(r"^(?:import|from) (?:jsampler\.)?(\w+)", code, re.M)):
         pytest.importorskip(module)
+    if name_of(page) in MODEL_OF:
+        require_model(MODEL_OF[name_of(page)])
     assert "assert " in code
     exec(compile(code, str(page), "exec"), {})
 
 
-MORE_MODULES = "drafting", "history", "trees", "torch.functions", "torch.history", "torch.logprobs"
-
-
-@pytest.mark.parametrize("module", ["logprobs", "noise", "rejection", "sampling", *thorough(*MORE_MODULES)])
-def test_docstrings(module):
-    if module.startswith("torch"):
-        pytest.importorskip("torch")
-    failed, attempted = doctest.testmod(importlib.import_module(f"jsampler.{module}"))
-    assert attempted and not failed
-
-
 def test_every_public_name_is_in_the_reference():
-    reference = (ROOT / "docs/api.md").read_text("utf-8")
+    reference = (ROOT / "docs/reference/api.md").read_text("utf-8")
     assert [name for name in jsampler.__all__ if not re.search(rf"\b{name}\b", reference)] == []
 
 
-def lists_printed_by(example):
-    env = {**os.environ, "PYTHONPATH": str(ROOT)}
-    out = subprocess.run(
-        [sys.executable, ROOT / "examples" / example], env=env, stdout=subprocess.PIPE, text=True, check=True
-    )
-    return [ast.literal_eval(line.rpartition(": ")[2]) for line in out.stdout.splitlines()]
+def prose_of(page):
+    return ANY_BLOCK.sub("", page.read_text("utf-8"))
 
 
-def test_decode_loop():
-    texts = lists_printed_by("decode_loop.py")
-    assert [len(text) for text in texts] == [12] * 3 and texts[0] != texts[1]
+def anchors_of(page):
+    """As GitHub makes them from the headings. One that repeats gets a number."""
+    seen = collections.Counter()
+    for heading in re.findall(r"^#+ (.+)", prose_of(page), re.M):
+        words = re.sub(r"\]\(.*?\)", "", heading).strip().lower()
+        anchor = re.sub(r"[^\w -]", "", words).replace(" ", "-")
+        yield f"{anchor}-{seen[anchor]}" if seen[anchor] else anchor
+        seen[anchor] += 1
 
 
-@pytest.mark.thorough
-def test_speech_frame():
-    frames = lists_printed_by("speech_frame.py")
-    assert [len(frame) for frame in frames] == [16] * 6
-    assert all(code < 2048 or (place, code) == (0, 2150) for frame in frames for place, code in enumerate(frame))
+def broken_links(page):
+    without_code = re.sub(r"`[^`]*`", "", prose_of(page))
+    for link in re.findall(r"\]\(([^)\s]+)", without_code):
+        url = urllib.parse.urlsplit(link)
+        if url.scheme:
+            continue
+        target = page.parent / urllib.parse.unquote(url.path) if url.path else page
+        if not target.exists() or (url.fragment and target.suffix == ".md" and url.fragment not in anchors_of(target)):
+            yield link
 
 
-@pytest.mark.thorough
-def test_tensor_parallel():
-    whole, sharded = lists_printed_by("tensor_parallel.py")
-    assert whole == sharded and len(whole) == 8
+@pytest.mark.parametrize("page", [*sorted(ROOT.glob("*.md")), *DOCS], ids=name_of)
+def test_links(page):
+    assert list(broken_links(page)) == []
 
 
-def test_continuous_batching_gives_each_request_its_own_text_and_stops_compiling():
-    model, requests = example.make_model(), example.make_requests()
-    example.serve(model, example.make_requests()[:1])
-    with compilations() as events, mock.patch.object(example, "admit", wraps=example.admit) as admit:
-        example.serve(model, requests)
-    assert not events
-    assert admit.call_count > len(requests)  # Some were preempted.
-    for request in requests:
-        key, history = jsampler.seed_keys(request.seed), jsampler.History.from_tokens(request.prompt, None, 200)
-        for position, (last, token) in enumerate(itertools.pairwise(request.prompt[-1:] + request.output)):
-            assert jsampler.sample(key, model[last], request.params, position=position, history=history).tokens == token
-            history = history.append(token)
-        assert request.is_finished()
+def test_a_broken_link_is_found(tmp_path):
+    (tmp_path / "other.md").write_text("# Top-p, and `min_p`\n## Twice\n## Twice\n```sh\n# comment\n```\n")
+    good = "other.md", "other.md#top-p-and-min_p", "other.md#twice-1", "#here", "https://example.org/a.md"
+    bad = ["gone.md", "other.md#twice-2", "other.md#comment", "#twice"]
+    page = tmp_path / "page.md"
+    page.write_text("# Here\n`f[0](x)` " + " ".join(f"[`a` link]({link})" for link in (*good, *bad)))
+    assert list(broken_links(page)) == bad

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jsampler import SamplingParams
-from jsampler.logit_files import model_logits
+from jsampler._cli.logit_files import model_logits
 
 WIDE = 151_936
 TEMPERATURE = 0.9

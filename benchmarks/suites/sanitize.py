@@ -19,7 +19,7 @@ from absl import app, flags
 import jsampler
 from benchmarks import cases, peers, reporting
 from jsampler._backends.devices import device_of
-from jsampler.xla import order
+from jsampler.xla import ranking
 from pallas_kernels.block.card import CARDS, card_to_plan_for
 from pallas_kernels.block.planning import Plan
 from pallas_kernels.launches import shard as shards
@@ -76,7 +76,7 @@ def _calls(vocab: int, batch: int = len(cases.FILTERS)) -> Iterator[Job]:
         "position": ids[0, :1],
         "first_id": np.array([77], np.int32),
     }
-    top, cuts = one[:, None].max(-1).astype(np.float32), order.level(jax.numpy.asarray(x[:, :1, :3]))
+    top, cuts = one[:, None].max(-1).astype(np.float32), ranking.level(jax.numpy.asarray(x[:, :1, :3]))
     yield "shard, summary", partial(_launch, partial(shards.plan_summary, candidates=64)), (shard,), {}
     measured = {**shard, "top": top, "cut_levels": cuts, "cut_ids": ids[:, None, :3]}
     yield "shard, measure", partial(_launch, shards.plan_measure), (measured,), {}

@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 
+import jax
 import pytest
 from absl import app
 
@@ -47,10 +48,20 @@ def test_every_suite_loads_beside_the_others_and_a_misspelt_flag_is_refused():
 
 
 @pytest.mark.thorough
-def test_every_speed_suite_has_cases():
+@pytest.mark.parametrize("name", [name for name, suite in SUITES.items() if suite.module == "suites.speed"])
+def test_a_speed_suite_builds_its_kinds_of_comparison(name, monkeypatch):
+    """On short rows, so that a change of the API shows without a GPU. Building one checks its tokens."""
+    pytest.importorskip("torch")
     from benchmarks.suites.speed import goals
 
-    assert all(list(getattr(goals, name)(None)) for name, suite in SUITES.items() if suite.module == "suites.speed")
+    monkeypatch.setattr(goals, "WIDE", 512)
+    first_of_kind = {}
+    for case in getattr(goals, name)(None):
+        first_of_kind.setdefault(case.build.func, case)
+    assert first_of_kind
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        for case in first_of_kind.values():
+            assert case.build().ours(1) is not None
 
 
 @pytest.mark.thorough

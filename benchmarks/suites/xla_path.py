@@ -90,7 +90,8 @@ def _compile(case: Case) -> Any:
     if case.function == "rejection_sample":
         drafts = (case.batch, _DRAFTS)
         shapes = [((case.batch, _DRAFTS + 1, width), case.dtype), (drafts, "int32"), ((*drafts, width), case.dtype)]
-    function = jax.jit(functools.partial(getattr(jsampler, case.function), implementation="xla"))
+    step = {"step": 0} if case.function == "draft" else {}
+    function = jax.jit(functools.partial(getattr(jsampler, case.function), implementation="xla", **step))
     keys, inputs = jsampler.seed_keys(np.arange(case.batch)), itertools.starmap(jax.ShapeDtypeStruct, shapes)
     return function.lower(keys, *inputs, _params(case), position=jnp.int32(0)).compile()
 

@@ -190,7 +190,8 @@ def _copy_of(logits: list[jax.Array]) -> dict[str, Call]:
 def drafting(batch: int, vocab: int, only: Filter) -> Comparison:
     logits = rotating_logits("zipf", batch, vocab, jnp.float32)
     arguments = [(row_keys(batch), x, cases.row_params((only,), batch)) for x in logits]
-    return Comparison(_checked("draft", arguments).ours, _copy_of(logits), _scratch_share("draft", arguments[0]))
+    ours = _checked("draft", arguments, step=0).ours
+    return Comparison(ours, _copy_of(logits), _scratch_share("draft", arguments[0], step=0))
 
 
 def recovery(batch: int, vocab: int) -> Comparison:

@@ -1,5 +1,6 @@
 """The plug-in's samplers beside vLLM's own, on the same requests and logits."""
 
+import contextlib
 import importlib.util
 import logging
 from types import SimpleNamespace
@@ -29,7 +30,7 @@ from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsProcessor
 import jsampler.torch as jt
 from jsampler.engines import route
 from jsampler.engines import vllm as plugin
-from jsampler.torch import direct, prepared
+from jsampler.torch._runtime import direct, warming
 from tests.engines import vllm_step
 from tests.engines.vllm_step import PROMPT, STEPS, VOCAB, emitted
 from tests.torch import interpreted_launch
@@ -283,9 +284,9 @@ def test_a_seed_draws_as_the_library_does_at_the_position_of_the_last_token():
 
 @pytest.mark.parametrize("fp64", [False, True])
 def test_every_path_draws_with_the_noise_that_vllm_was_asked_for(fp64, monkeypatch):
-    asked, call = [], prepared.Prepared.__call__
+    asked, call = [], warming.Prepared.__call__
     monkeypatch.setattr(
-        prepared.Prepared,
+        warming.Prepared,
         "__call__",
         lambda self, *step: asked.append(self._static["noise_dtype"]) or call(self, *step),
     )
@@ -364,6 +365,46 @@ def test_verified_tokens_follow_the_target_whatever_the_draft_model_says(method,
     assert stats.chisquare(first, count * p.numpy()).pvalue > 1e-3
     # Drafts that were taken for certain would pass less than half as often.
     assert (output.num_sampled > 1).float().mean() > torch.minimum(p, q).sum() - 0.07
+
+
+def screened_runner(steps, monkeypatch, cap=None):
+    monkeypatch.setattr(plugin.screen, "FEWEST_WEIGHTS", 0)
+    head = SimpleNamespace(weight=random_logits(VOCAB, width=32).to(DEVICE) / 4, tp_size=1)
+
+    def logits(hidden):
+        return hidden @ head.weight.T if cap is None else cap * (hidden @ head.weight.T / cap).tanh()
+
+    return SimpleNamespace(
+        sampler=steps.sampler, model=SimpleNamespace(lm_head=head), lora_config=None, masked_token_ids=None,
+        model_state=SimpleNamespace(compute_sample_logits=logits), model_memory_usage=0,
+    )  # fmt: skip
+
+
+@pytest.mark.parametrize("_each_route", ["default" if DEVICE == "cuda" else "interpreted kernels"], indirect=True)
+@pytest.mark.usefixtures("_each_route")
+def test_the_screen_draws_the_tokens_of_the_product_and_follows_new_weights(monkeypatch):
+    steps = Steps([dict(temperature=0), dict(seed=1, top_k=9, logit_bias={4: 2.0}, **PENALTIES), dict(seed=2)])
+    runner = screened_runner(steps, monkeypatch)
+    screen = plugin.Screen(runner, contextlib.nullcontext())
+    sample, weight = screen.wrap(lambda *_: "the runner's own"), runner.model.lm_head.weight
+    hidden, batch = random_logits(3, width=32).to(DEVICE), steps.batch([[]] * 3)
+
+    def agree():
+        return emitted(steps.step(hidden @ weight.T, commit=False)) == emitted(sample(hidden, batch, None)[0])
+
+    assert agree() and runner.model_memory_usage > weight.numel()
+    screen.follow(weight.data.neg_)()
+    assert agree() and steps.sampler.counts["screened_steps"] == 2
+    weight.data.neg_()  # Nothing tells the plug-in, so the checksums must.
+    sample(hidden, batch, None)
+    steps.sampler.flags.flush()
+    assert steps.sampler.flags.flagged_rows == 3 and agree()
+    assert sample(hidden, batch, "a grammar") == "the runner's own"
+    steps.add("wide", dict(top_p=0.9))
+    steps.apply()
+    assert sample(hidden, steps.batch([[]] * 4), None) == "the runner's own"
+    with pytest.raises(ValueError, match="not the plain product"):
+        plugin.Screen(screened_runner(steps, monkeypatch, cap=30.0), contextlib.nullcontext())
 
 
 def test_another_sampler_or_runner_is_refused_by_name():

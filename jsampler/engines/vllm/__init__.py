@@ -28,7 +28,7 @@ ENGINE.require(
 from jsampler.engines.vllm.rejection import RejectionSampler  # noqa: E402
 from jsampler.engines.vllm.sampler import Sampler  # noqa: E402
 from jsampler.engines.vllm.screen import Screen  # noqa: E402
-from jsampler.torch import direct  # noqa: E402
+from jsampler.torch._runtime import direct  # noqa: E402
 
 __all__ = ["Extension", "RejectionSampler", "Sampler"]
 

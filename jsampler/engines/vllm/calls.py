@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from jsampler.engines.vllm.slots import Slots
-from jsampler.torch.prepared import Prepared
+from jsampler.torch._runtime.warming import Prepared
 from pallas_kernels.spec.operands import Results
 
 LISTED = 20  # The top logprobs that a kernel lists whenever a request wants any. It is vLLM's default limit.

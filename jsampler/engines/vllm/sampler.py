@@ -17,13 +17,13 @@ from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
 import jsampler.torch as jt
 from jsampler.engines import route
+from jsampler.engines.flags import FlagReporter
+from jsampler.engines.kept import keep_only
 from jsampler.engines.vllm import triton_kernels
 from jsampler.engines.vllm.calls import LISTED, Calls, Layout, Needs, Settings
 from jsampler.engines.vllm.outputs import Listing, sampling_masks
 from jsampler.engines.vllm.slots import Slots
 from jsampler.results import Logprobs
-from jsampler.torch.flags import FlagReporter
-from jsampler.torch.kept import keep_only
 
 logger = init_logger("vllm.jsampler")  # vLLM prints only the loggers below its own.
 

@@ -1,4 +1,4 @@
-"""Draws a small batch from its hidden states, without most of the output layer. See docs/output_layer.md."""
+"""Draws a small batch from its hidden states, without most of the output layer. See docs/how-to/vllm.md."""
 
 from __future__ import annotations
 

@@ -18,10 +18,28 @@ from pallas_kernels.block.card import CARDS, card_to_plan_for, named_card
 
 
 class FallbackWarning(UserWarning):
-    """A call on a GPU runs in XLA because the kernels cannot serve it."""
+    """A call on a GPU runs in XLA because the kernels cannot serve it.
+
+    To make that an error:
+
+    >>> import warnings
+    >>> with warnings.catch_warnings():
+    ...     warnings.simplefilter("error", jsampler.FallbackWarning)
+    ...     result = jsampler.sample(jax.random.key(0), jnp.zeros(4))
+    """
 
 
 class Choice(NamedTuple):
+    """What `choose_implementation` or `choose_screen` picked.
+
+    >>> jsampler.choose_implementation(jnp.zeros(4)).implementation in ("xla", "pallas")
+    True
+
+    Attributes:
+      implementation: its name.
+      reason: why, in words.
+    """
+
     implementation: str
     reason: str
 

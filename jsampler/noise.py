@@ -30,8 +30,14 @@ def seed_keys(seeds: Annotated[Integers, "*B"]) -> Annotated[jax.Array, "*B"]:
 
     Call it outside `jit`, which would narrow the seeds to 32 bits first.
 
-    >>> jax.random.key_data(seed_keys([7, 2**32 + 7])).tolist()
+    >>> jax.random.key_data(jsampler.seed_keys([7, 2**32 + 7])).tolist()
     [[0, 7], [1, 7]]
+
+    Args:
+      seeds: an integer, or an array or nested lists of them, on the host.
+
+    Returns:
+      A key for each seed.
     """
     if host.is_traced(seeds):
         raise TypeError("seeds must be host integers: call seed_keys outside jit and pass the keys in")
@@ -59,9 +65,18 @@ def exponential_noise(
     A value depends only on its row's key, the position and its token id. It is never 0 and never infinite. A row
     whose position is a device value outside [0, 2**32) is NaN.
 
-    >>> q = exponential_noise(jax.random.key(0), (2, 50257))
-    >>> bool((q[:, :100] == exponential_noise(jax.random.key(0), (2, 100))).all())
+    >>> q = jsampler.exponential_noise(jax.random.key(0), (2, 50257))
+    >>> bool((q[:, :100] == jsampler.exponential_noise(jax.random.key(0), (2, 100))).all())
     True
+
+    Args:
+      key: one key, or one per row.
+      shape: `[..., V]`.
+      position: a scalar or `[B]`.
+      dtype: float32, or float64 under `jax_enable_x64`.
+
+    Returns:
+      The noise, of that shape and dtype.
     """
     dtype = limits.noise_type("dtype", dtype)
     if dtype == np.float64:

@@ -43,7 +43,17 @@ class Fields(Generic[Real, Integer]):
 
     @classmethod
     def stack(cls, params: Iterable[Fields[Any, Any] | None]) -> Self:
-        """A row for each of `params`, whose fields are scalars. None stands for the defaults."""
+        """A row for each of `params`, whose fields are scalars. None stands for the defaults.
+
+        >>> jsampler.SamplingParams.stack([jsampler.SamplingParams(top_k=5), None]).top_k.tolist()
+        [5, 0]
+
+        Args:
+          params: each request's own.
+
+        Returns:
+          Parameters whose fields are `[B]`.
+        """
         rows = [cls() if row is None else row for row in params]
         for i, row in enumerate(rows):
             if not isinstance(row, Fields):
@@ -83,6 +93,17 @@ class Fields(Generic[Real, Integer]):
         return [name for name, off in limits.NEUTRAL_PENALTIES.items() if _differs(getattr(self, name), off)]
 
     def replace(self, **changes: Real | Integer | float | None) -> Self:
+        """A copy with some fields changed.
+
+        >>> int(jsampler.SamplingParams(top_k=5).replace(top_k=7).top_k)
+        7
+
+        Args:
+          changes: the new value of each field that is named.
+
+        Returns:
+          The new parameters.
+        """
         return dataclasses.replace(self, **changes)  # type: ignore[arg-type]
 
 
@@ -110,6 +131,9 @@ class SamplingParams(Fields[FloatPerRow, IntegerPerRow]):
     """A pytree of parameters, each a scalar or one value per row. New values never recompile.
 
     None, as a field or in its list, is the default. Parameters made of host values compare and hash by value.
+
+    >>> jsampler.SamplingParams(temperature=0.8, top_k=[50, 0]).top_k.tolist()
+    [50, 0]
 
     Attributes:
       temperature: divides the logits. Below 1e-5 the row is greedy.

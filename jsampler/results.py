@@ -10,28 +10,70 @@ A = TypeVar("A")
 
 
 class Logprobs(NamedTuple, Generic[A]):
-    """The drawn token first, then the top N in order."""
+    """The logprobs that a sampler reports, in the mode that `logprobs_mode` names.
+
+    >>> jsampler.sample(jax.random.key(0), jnp.array([0.0, 50.0]), num_logprobs=2).logprobs.token_ids.tolist()
+    [1, 1, 0]
+
+    Attributes:
+      token_ids: the drawn token, and then the top N from the likeliest down.
+      values: their logprobs.
+      ranks: how many entries of the row are at least as large as the drawn token's.
+    """
 
     token_ids: Annotated[A, "... N+1"]
     values: Annotated[A, "... N+1"]
-    ranks: Annotated[A, "..."]  # How many entries are at least as large as the drawn token's.
+    ranks: Annotated[A, "..."]
 
 
 class KeptIds(NamedTuple, Generic[A]):
-    """A kept set as ids. `count > N` marks an overflow, in which `ids` holds the first N."""
+    """A kept set as ids, which `max_kept=N` asks for.
 
-    ids: Annotated[A, "... N"]  # From the likeliest down, padded with -1.
-    count: Annotated[A, "..."]  # type: ignore[assignment]  # The true size of the set.
+    >>> params = jsampler.SamplingParams(top_k=2)
+    >>> kept = jsampler.sample(jax.random.key(0), jnp.array([1.0, 4.0, 2.0]), params, max_kept=3).kept
+    >>> kept.ids.tolist(), int(kept.count)
+    ([1, 2, -1], 2)
+
+    Attributes:
+      ids: from the likeliest down, padded with -1.
+      count: the true size of the set. If it is over N, the set overflowed, and `ids` holds the first N.
+    """
+
+    ids: Annotated[A, "... N"]
+    count: Annotated[A, "..."]  # type: ignore[assignment]
 
 
 class SampleResult(NamedTuple, Generic[A]):
+    """What `sample` returns.
+
+    >>> result = jsampler.sample(jax.random.key(0), jnp.array([[0.0, 50.0]]))
+    >>> result.tokens.tolist(), result.status.tolist(), result.logprobs
+    ([1], [0], None)
+
+    Attributes:
+      tokens: one for each row.
+      status: each row's `Status` flags.
+      logprobs: if `num_logprobs` was given.
+      kept: the kept set, as bits with `return_kept`, or as `KeptIds` with `max_kept`.
+    """
+
     tokens: Annotated[A, "*B"]
-    status: Annotated[A, "*B"]  # `Status` flags.
+    status: Annotated[A, "*B"]
     logprobs: Logprobs[A] | None = None
     kept: Annotated[Any, "bits *B W, KeptIds or None"] = None
 
 
 class DraftResult(NamedTuple, Generic[A]):
+    """What `draft` returns.
+
+    >>> jsampler.draft(jax.random.key(0), jnp.zeros((1, 2)), step=0).probs.tolist()
+    [[0.5, 0.5]]
+
+    Attributes:
+      probs: the distribution that each token was drawn from, unless `return_probs` was False.
+      tokens, status, logprobs, kept: as in `SampleResult`.
+    """
+
     tokens: Annotated[A, "*B"]
     probs: Annotated[A, "*B V"] | None
     status: Annotated[A, "*B"]
@@ -40,22 +82,54 @@ class DraftResult(NamedTuple, Generic[A]):
 
 
 class RejectionResult(NamedTuple, Generic[A]):
-    tokens: Annotated[A, "*B S+1"]  # Padded with -1.
-    num_tokens: Annotated[A, "*B"]  # From 1 to S + 1.
+    """What `rejection_sample` returns.
+
+    >>> result = jsampler.rejection_sample(jax.random.key(0), 99 * jnp.eye(4)[None, :3], [[0, 3]])
+    >>> result.tokens.tolist(), result.num_tokens.tolist()
+    ([[0, 1, -1]], [2])
+
+    Attributes:
+      tokens: each request's accepted drafts and one more token, padded with -1.
+      num_tokens: how many that is, from 1 to S + 1.
+      status: each request's `Status` flags.
+      logprobs, kept: as in `SampleResult`, for each of the S + 1 positions.
+    """
+
+    tokens: Annotated[A, "*B S+1"]
+    num_tokens: Annotated[A, "*B"]
     status: Annotated[A, "*B"]
     logprobs: Logprobs[A] | None = None
     kept: Annotated[Any, "bits *B S+1 W, KeptIds or None"] = None
 
 
 class TreeResult(NamedTuple, Generic[A]):
-    tokens: Annotated[A, "*B T"]  # Padded with -1.
+    """What `verify_tree` returns.
+
+    >>> jsampler.verify_tree(jax.random.key(0), 99 * jnp.eye(3)[None, 1:], [[0, 1]], [-1, 0]).nodes.tolist()
+    [[0, 1]]
+
+    Attributes:
+      tokens: those that each request emits, padded with -1.
+      num_tokens: how many that is.
+      status: each request's `Status` flags.
+      nodes: where each token was drawn, padded with -1.
+    """
+
+    tokens: Annotated[A, "*B T"]
     num_tokens: Annotated[A, "*B"]
     status: Annotated[A, "*B"]
-    nodes: Annotated[A, "*B T"]  # Where each token was drawn, padded with -1.
+    nodes: Annotated[A, "*B T"]
 
 
 class PaddedDrafts(NamedTuple, Generic[A]):
-    """The arguments of `rejection_sample` with these names."""
+    """What `unflatten_drafts` returns.
+
+    >>> jsampler.unflatten_drafts(jnp.zeros((5, 10)), [7, 8, 9], [1, 3], 2).num_drafts.tolist()
+    [1, 2]
+
+    Attributes:
+      target_logits, draft_tokens, draft_probs, num_drafts: the arguments of `rejection_sample` with these names.
+    """
 
     target_logits: Annotated[A, "B S+1 V"]
     draft_tokens: Annotated[A, "B S"]

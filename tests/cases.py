@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import itertools
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +28,17 @@ def thorough(*cases):
 def capture(graph):
     """In PyTorch's default mode, a capture fails whenever XLA's monitor thread happens to query a stream."""
     return pytest.importorskip("torch").cuda.graph(graph, capture_error_mode="thread_local")
+
+
+def assert_most_compared(compared, total):
+    """A test that skips the rows that are too close to call must not skip over half of them."""
+    assert compared >= max(1, total // 2), f"only {compared} of {total} rows were compared"
+
+
+def run_python(code, *arguments, env=None):
+    """Runs `code` in a new process, which must succeed."""
+    done = subprocess.run([sys.executable, "-c", code, *arguments], env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def chi_square(counts, probs):

@@ -38,7 +38,6 @@ class InJax(FrontEnd):
     package = "jsampler"
     integers = staticmethod(host.integers)
     array = staticmethod(host.array)
-    padded = staticmethod(buckets.ids)
     reshaped = staticmethod(buckets.reshaped)
 
     def parameters(self, params: Any) -> SamplingParams:
@@ -59,6 +58,9 @@ class InJax(FrontEnd):
 
     def vocab_shards(self, inputs: Operands[Array], options: Arguments) -> int:
         return sharding.locate(inputs, None, options.get("vocab_axis_name")).local_shards
+
+    def padded(self, ids: Array, axes: int = 1) -> Array:
+        return buckets.ids(ids, axes)
 
     def arange(self, size: int) -> Array:
         return np.arange(size, dtype=np.int32)

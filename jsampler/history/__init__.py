@@ -21,11 +21,15 @@ from jsampler.history import op
 class History(op.Fields[jax.Array]):
     """A pytree of fixed size, so it can be carried through `lax.scan` and a step costs the same at any length.
 
+    >>> jsampler.History.from_tokens([[0]], None, 3).append([2]).counts.tolist()
+    [[0, 0, 1]]
+
     Attributes:
       counts: int32 `[B, V]`, how often each token is in the output.
       seen: int32 `[B, ceil(V / 32)]`, a bit for each token in the prompt or the output. None with a window.
       recent: int32 `[B, window]`, the tokens in the window, oldest first, after -1 padding. None without one.
       num_output: int32 `[B]`, how many of `recent` are output. None without a window.
+      vocab_size: V.
     """
 
     _package = IN_JAX.package
@@ -39,16 +43,26 @@ class History(op.Fields[jax.Array]):
         *,
         window: int | None = None,
     ) -> History:
-        """The history of prompts `[B, P]` and outputs `[B, n]` (or None). Ids outside `[0, V)` are padding.
+        """The history of some prompts, and of their outputs so far.
 
-        Lists of unequal rows need no padding. With `window`, only the last `window` tokens of prompt plus output
-        count.
+        >>> jsampler.History.from_tokens([[0, 1], [2]], [[1, 1], []], 3).counts.tolist()
+        [[0, 2, 0], [0, 0, 0]]
+
+        Args:
+          prompt_tokens: `[B, P]`. Ids outside `[0, V)` are padding, and lists of unequal rows need none.
+          output_tokens: `[B, n]`, or None.
+          vocab_size: V.
+          window: if given, only this many of the latest tokens of prompt plus output count.
+
+        Returns:
+          The history.
         """
         vocab_size, window = op.checked_sizes(vocab_size, window)
         prompt, output = op.checked_texts(IN_JAX, prompt_tokens, output_tokens)
 
         def build(prompt: host.Array, output: host.Array | None) -> History:
-            history = cls(*_start(prompt, vocab_size, window), vocab_size)
+            counts, seen, recent, num_output = _start(prompt, vocab_size, window)
+            history = cls(counts, seen, recent, num_output, vocab_size)
             return history if output is None else history.append(output)
 
         return buckets.by_rows(build, prompt.shape[:-1], prompt, output)
@@ -70,7 +84,7 @@ class History(op.Fields[jax.Array]):
     ) -> History:
         """A history with `tokens` (`[B]` or `[B, n]`) added to the output. Padding, such as -1, is skipped.
 
-        >>> History.from_tokens([[0], [0]], None, 3).append([[2, 2]], slots=[1]).counts.tolist()
+        >>> jsampler.History.from_tokens([[0], [0]], None, 3).append([[2, 2]], slots=[1]).counts.tolist()
         [[0, 0, 0], [0, 0, 2]]
 
         Args:
@@ -103,7 +117,7 @@ class History(op.Fields[jax.Array]):
     ) -> History:
         """A history in which `rows` hold new prompts and, for requests that were preempted, their output so far.
 
-        >>> History.from_tokens([[0], [0]], [[1], [1]], 3).reset([1], [[0]], [[2]]).counts.tolist()
+        >>> jsampler.History.from_tokens([[0], [0]], [[1], [1]], 3).reset([1], [[0]], [[2]]).counts.tolist()
         [[0, 1, 0], [0, 0, 1]]
 
         Args:

@@ -39,20 +39,22 @@ def token_logprobs(
     A token outside the kept set or the vocabulary has -inf and no gradient. A row whose ids overflowed has NaN and no
     gradient. A row with a NaN logit or a bad parameter has NaN for its values and its gradient. This runs in XLA.
 
-    >>> import jax.numpy as jnp
-    >>> params = SamplingParams(top_k=2)
-    >>> jnp.exp(token_logprobs(jnp.zeros(4), jnp.array([0, 3]), params, logprobs_mode="processed_logprobs")).tolist()
+    >>> params = jsampler.SamplingParams(top_k=2)
+    >>> logprobs = jsampler.token_logprobs(jnp.zeros(4), [0, 3], params, logprobs_mode="processed_logprobs")
+    >>> jnp.exp(logprobs).tolist()
     [0.5, 0.0]
 
-    The arguments are those of `sample`, and:
-
     Args:
+      logits: `[..., V]`.
+      tokens: `[...]`, or `[..., n]` chosen ids.
+      params: those of the rollout.
       kept: `sample`'s kept set, as bits or as `KeptIds`. It takes the place of min-p, top-k and top-p, so an unchanged
         policy has an importance ratio of 1, and a changed one cannot drop the token that was drawn.
       logprobs_mode: that of the rollout, for the result to be what the rollout reported. Only the "processed" modes
         truncate or use `kept`. It is required with `params` and no `kept`; otherwise None stands for
         "processed_logprobs".
       return_entropy: whether to return each row's entropy too, which is that of the same distribution.
+      vocab_size, history, bias, mask, order, truncate, implementation, vocab_axis_name: as in `sample`.
 
     Returns:
       Logprobs in the shape of `tokens` or, with `return_entropy`, `(logprobs, entropy)`.
@@ -81,12 +83,23 @@ def kept_logprobs(
 ) -> Scores:
     """`token_logprobs(hidden @ weight.T, tokens, params, kept=kept)`, reading only the kept rows of `weight`.
 
-    Its sums are in float32, and it is differentiable in reverse mode. `implementation` is that of the product.
+    Its sums are in float32, and it is differentiable in reverse mode.
 
-    >>> import jax.numpy as jnp
-    >>> kept = KeptIds(ids=jnp.array([3, 1, -1]), count=jnp.array(2))
-    >>> float(jnp.exp(kept_logprobs(jnp.zeros(8), jnp.ones((4, 8)), 3, kept)))
+    >>> kept = jsampler.KeptIds(ids=jnp.array([3, 1, -1]), count=jnp.array(2))
+    >>> float(jnp.exp(jsampler.kept_logprobs(jnp.zeros(8), jnp.ones((4, 8)), 3, kept)))
     0.5
+
+    Args:
+      hidden: `[..., H]`.
+      weight: the output layer, `[V, H]`.
+      tokens: `[...]`, or `[..., n]` chosen ids.
+      kept: what the rollout's `max_kept` returned.
+      params: those of the rollout.
+      return_entropy: whether to return each row's entropy too.
+      implementation: that of the product, with the values that `sample` takes.
+
+    Returns:
+      Logprobs in the shape of `tokens` or, with `return_entropy`, those and the entropy.
     """
     hidden, weight = host.operand(Operands.logits, hidden, "hidden"), host.operand(Operands.logits, weight, "weight")
     product = functools.partial(kept_product, implementation, hidden, weight)

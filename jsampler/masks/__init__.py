@@ -14,7 +14,7 @@ from jsampler.masks import op
 def pack_mask(mask: Annotated[Flags, "*B V"]) -> Annotated[jax.Array, "*B W"]:
     """Packs flags into bits: token i is bit `i % 32` of word `i // 32`.
 
-    >>> pack_mask([True, False, True]).tolist()
+    >>> jsampler.pack_mask([True, False, True]).tolist()
     [5]
 
     Args:
@@ -29,7 +29,7 @@ def pack_mask(mask: Annotated[Flags, "*B V"]) -> Annotated[jax.Array, "*B W"]:
 def unpack_mask(mask: Annotated[Integers, "*B W"], vocab_size: int) -> Annotated[jax.Array, "*B V"]:
     """Unpacks bits, such as `.kept`, into flags.
 
-    >>> unpack_mask(pack_mask([True, False, True]), 2).tolist()
+    >>> jsampler.unpack_mask(jsampler.pack_mask([True, False, True]), 2).tolist()
     [True, False]
 
     Args:
@@ -47,7 +47,7 @@ def allowed_ids_mask(
 ) -> Annotated[jax.Array, "*B W"]:
     """Allows only `ids`. A row with no ids is left free.
 
-    >>> unpack_mask(allowed_ids_mask([[0, 2], []], 3), 3).tolist()
+    >>> jsampler.unpack_mask(jsampler.allowed_ids_mask([[0, 2], []], 3), 3).tolist()
     [[True, False, True], [True, True, True]]
 
     Args:
@@ -71,7 +71,7 @@ def bad_words_mask(
 ) -> Annotated[jax.Array, "*B W, or *B S+1 W"]:
     """Bans each token that would complete a bad word.
 
-    >>> unpack_mask(bad_words_mask([0, 1], [[1, 2], [2, 0]], 3), 3).tolist()
+    >>> jsampler.unpack_mask(jsampler.bad_words_mask([0, 1], [[1, 2], [2, 0]], 3), 3).tolist()
     [True, True, False]
 
     Args:
@@ -98,7 +98,7 @@ def min_length_mask(
 ) -> Annotated[jax.Array, "*B W"]:
     """Bans the stop tokens in rows that are too short, unless `mask` allows nothing else.
 
-    >>> unpack_mask(min_length_mask([1, 5], 5, [0], 2), 2).tolist()
+    >>> jsampler.unpack_mask(jsampler.min_length_mask([1, 5], 5, [0], 2), 2).tolist()
     [[False, True], [True, True]]
 
     Args:

@@ -44,7 +44,15 @@ from pallas_kernels.spec.operands import Operands
 
 
 class OutputLayer(NamedTuple):
-    """A pytree of the caller's own `weight` and `bias`, and what the screen adds to them."""
+    """What `prepare_output_layer` returns. It is a pytree.
+
+    >>> jsampler.prepare_output_layer(jnp.eye(3)).bias is None
+    True
+
+    Attributes:
+      weight, bias: the caller's own.
+      quantised: the int8 copy that the screen reads.
+    """
 
     weight: Annotated[jax.Array, "V H"]
     bias: Annotated[jax.Array, "V"] | None
@@ -59,7 +67,7 @@ def prepare_output_layer(
 ) -> OutputLayer:
     """Prepares the layer `hidden @ weight.T + bias` for `sample_from_hidden`. Call it outside `jit`.
 
-    >>> prepare_output_layer(jnp.eye(3)).weight.shape
+    >>> jsampler.prepare_output_layer(jnp.eye(3)).weight.shape
     (3, 3)
 
     Args:
@@ -86,9 +94,10 @@ def prepare_output_layer(
 def refresh_output_layer(layer: OutputLayer) -> OutputLayer:
     """Brings a layer's int8 copy up to date with its weights. It keeps the tuning, and works under `jit`.
 
-    >>> layer = prepare_output_layer(jnp.eye(3))
-    >>> layer = refresh_output_layer(layer._replace(weight=-layer.weight))
-    >>> sample_from_hidden(jax.random.key(0), jnp.array([[0.0, -50.0, 0.0]]), layer, screen=True).tokens.tolist()
+    >>> layer = jsampler.prepare_output_layer(jnp.eye(3))
+    >>> layer = jsampler.refresh_output_layer(layer._replace(weight=-layer.weight))
+    >>> hidden = jnp.array([[0.0, -50.0, 0.0]])
+    >>> jsampler.sample_from_hidden(jax.random.key(0), hidden, layer, screen=True).tokens.tolist()
     [1]
 
     Args:
@@ -135,8 +144,8 @@ def sample_from_hidden(
 ) -> SampleResult[jax.Array]:
     """`sample(key, hidden @ weight.T + bias, params, ...)`, with the product summed in float32.
 
-    >>> layer = prepare_output_layer(jnp.eye(3))
-    >>> sample_from_hidden(jax.random.key(0), jnp.array([[0.0, 50.0, 0.0]]), layer).tokens.tolist()
+    >>> layer = jsampler.prepare_output_layer(jnp.eye(3))
+    >>> jsampler.sample_from_hidden(jax.random.key(0), jnp.array([[0.0, 50.0, 0.0]]), layer).tokens.tolist()
     [1]
 
     Args:
@@ -186,12 +195,14 @@ def screen_candidates(
 ) -> Annotated[jax.Array, "*B W"]:
     """The tokens that the screen leaves, whose exact logits `sample_from_hidden` computes.
 
-    >>> layer = prepare_output_layer(jnp.eye(3))
-    >>> screen_candidates(jax.random.key(0), jnp.array([[0.0, 50.0, 0.0]]), layer).tolist()
+    >>> layer = jsampler.prepare_output_layer(jnp.eye(3))
+    >>> jsampler.screen_candidates(jax.random.key(0), jnp.array([[0.0, 50.0, 0.0]]), layer).tolist()
     [[2]]
 
     Args:
-      key, hidden, layer, params: as in `sample_from_hidden`, like every keyword.
+      key, hidden, layer, params: as in `sample_from_hidden`.
+      position, vocab_size, history, bias, mask, order, slots, num_logprobs, logprobs_mode, return_kept, max_kept,
+        truncate, noise_dtype, implementation, batch_axis_name, vocab_axis_name: as in `sample_from_hidden`.
 
     Returns:
       Int32 bits `[..., ceil(V / 32)]`. A row that `sample_from_hidden` would flag as stale has every allowed token.
@@ -227,12 +238,14 @@ def choose_screen(
 ) -> Choice:
     """What `sample_from_hidden` does when `screen` is None.
 
-    >>> choose_screen(jnp.ones((1, 3)), prepare_output_layer(jnp.eye(3))).implementation
+    >>> jsampler.choose_screen(jnp.ones((1, 3)), jsampler.prepare_output_layer(jnp.eye(3))).implementation
     'product'
 
     Args:
       hidden, layer, params: as in `sample_from_hidden`. It takes all that call's keywords, so that one set serves
         both, though the choice is the same for any position, history, bias, mask and slots.
+      position, vocab_size, history, bias, mask, order, slots, num_logprobs, logprobs_mode, return_kept, max_kept,
+        truncate, noise_dtype, implementation, batch_axis_name, vocab_axis_name: as in `sample_from_hidden`.
 
     Returns:
       A `Choice` of "screen" or "product", with the reason.

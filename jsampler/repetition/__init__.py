@@ -41,7 +41,7 @@ def no_repeat_ngram_mask(
 ) -> Annotated[jax.Array, "*B W, or *B S+1 W"]:
     """Bans each token that would complete an n-gram that the text already holds.
 
-    >>> bin(no_repeat_ngram_mask([0, 1, 0], 2, 4)[0])
+    >>> bin(jsampler.no_repeat_ngram_mask([0, 1, 0], 2, 4)[0])
     '0b1101'
 
     Args:
@@ -75,7 +75,7 @@ def dry_bias(
     If the last L tokens, all after the latest breaker, were followed by t earlier in the text, and L is at least
     `allowed_length`, then t loses `multiplier * base ** (L - allowed_length)`, for the longest such L.
 
-    >>> dry_bias([0, 1, 2, 0, 1], 4, multiplier=0.5).tolist()
+    >>> jsampler.dry_bias([0, 1, 2, 0, 1], 4, multiplier=0.5).tolist()
     [0.0, 0.0, -0.5, 0.0]
 
     Args:
@@ -118,7 +118,7 @@ def sample_with_redraw(
 ) -> SampleResult[jax.Array]:
     """`sample`, but a token that is frequent in `recent` is drawn again, with no filter and new noise.
 
-    >>> sample_with_redraw(jax.random.key(0), jnp.array([[0.0, 50.0]]), [[1]]).tokens.tolist()
+    >>> jsampler.sample_with_redraw(jax.random.key(0), jnp.array([[0.0, 50.0]]), [[1]]).tokens.tolist()
     [1]
 
     Args:
@@ -158,7 +158,7 @@ def redraw_logits(
 ) -> Annotated[jax.Array, "*B V"]:
     """The logprobs of what `sample_with_redraw` draws, to verify drafts against or to train on.
 
-    >>> jnp.exp(redraw_logits(jnp.zeros(2), [0])).round(2).tolist()
+    >>> jnp.exp(jsampler.redraw_logits(jnp.zeros(2), [0])).round(2).tolist()
     [0.25, 0.75]
 
     Args:

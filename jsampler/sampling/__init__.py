@@ -55,7 +55,8 @@ def sample(
     Here z is `process_logits(...)` and q is `exponential_noise(...)`. The steps are mask, bias, penalties,
     temperature, the filters in their `order`, draw.
 
-    >>> sample(jax.random.key(0), jnp.array([[1.0, 4.0, 2.0]]), SamplingParams(top_k=1)).tokens.tolist()
+    >>> params = jsampler.SamplingParams(top_k=1)
+    >>> jsampler.sample(jax.random.key(0), jnp.array([[1.0, 4.0, 2.0]]), params).tokens.tolist()
     [1]
 
     Args:
@@ -108,8 +109,16 @@ def process_logits(
 ) -> Annotated[jax.Array, "*B V"]:
     """The float32 logits that `sample` draws from, with dropped tokens at -inf. Float64 logits stay float64.
 
-    >>> process_logits(jnp.array([1.0, 4.0, 2.0]), SamplingParams(temperature=0.5, top_k=2)).tolist()
+    >>> jsampler.process_logits(jnp.array([1.0, 4.0, 2.0]), jsampler.SamplingParams(temperature=0.5, top_k=2)).tolist()
     [-inf, 8.0, 4.0]
+
+    Args:
+      logits: `[..., V]`.
+      params: scalars, or values per row.
+      vocab_size, history, bias, mask, order, vocab_axis_name: as in `sample`.
+
+    Returns:
+      `[..., V]`, after the mask, bias, penalties, temperature and filters.
     """
     given = dict(logits=logits, params=params, history=history, bias=bias, mask=mask)
     return op.process_logits(IN_JAX, given, vocab_size=vocab_size, order=order, vocab_axis_name=vocab_axis_name)
@@ -128,8 +137,16 @@ def random_sample(
 ) -> Annotated[jax.Array, "*B"]:
     """Draws `argmax(probs / q)` with the noise of `sample`. Rows need not sum to 1; NaN and negatives count as 0.
 
-    >>> random_sample(jax.random.key(0), jnp.array([[0.0, 0.0, 0.3]])).tolist()
+    >>> jsampler.random_sample(jax.random.key(0), jnp.array([[0.0, 0.0, 0.3]])).tolist()
     [2]
+
+    Args:
+      key: one key, or one per row.
+      probs: `[..., V]`.
+      position, vocab_size, noise_dtype, implementation, batch_axis_name, vocab_axis_name: as in `sample`.
+
+    Returns:
+      Int32 tokens `[...]`.
     """
     given = dict(key=key, probs=probs, position=position)
     return op.random_sample(
@@ -146,13 +163,22 @@ def topk_gumbel_sample(
     *,
     implementation: Implementation = None,
 ) -> Annotated[jax.Array, "*B 1"]:
-    """Tokens `[B, 1]`: the largest `logit * inv_temperature - log(-log(u))` among the first `topk` in order.
+    """Draws with the caller's noise u: the largest `logit * inv_temperature - log(-log(u))` among the top k.
 
-    `noise` is the caller's uniform u, of the shape of `logits`: float32, or float64 for a float64 race. It is
-    clamped to `[finfo.tiny, 1 - finfo.epsneg]`.
-
-    >>> topk_gumbel_sample(jnp.array([[1.0, 4.0, 2.0]]), jnp.array([[0.999, 0.01, 0.99]]), topk=2).tolist()
+    >>> logits, noise = jnp.array([[1.0, 4.0, 2.0]]), jnp.array([[0.999, 0.01, 0.99]])
+    >>> jsampler.topk_gumbel_sample(logits, noise, topk=2).tolist()
     [[2]]
+
+    Args:
+      logits: `[B, V]`.
+      noise: uniform values in the shape of `logits`: float32, or float64 for a float64 race. They are clamped to
+        `[finfo.tiny, 1 - finfo.epsneg]`.
+      topk: a scalar or `[B]`, at least 1.
+      inv_temperature: a scalar or `[B]`, which multiplies the logits.
+      implementation: as in `sample`.
+
+    Returns:
+      Int32 tokens `[B, 1]`.
     """
     given = dict(logits=logits, uniform=noise, topk=topk, inv_temperature=inv_temperature)
     return op.topk_gumbel_sample(IN_JAX, given, implementation=implementation)

@@ -17,7 +17,17 @@ from pallas_kernels.spec.operands import Operands
 
 
 def choose_implementation(logits: Annotated[Floats, "*B V"]) -> Choice:
-    """What `sample` runs for `logits` when `implementation` is None, and why."""
+    """What `sample` runs for `logits` when `implementation` is None, and why.
+
+    >>> jsampler.choose_implementation(jnp.zeros((8, 50257))).implementation in ("xla", "pallas")
+    True
+
+    Args:
+      logits: `[..., V]`. Only their shape, dtype and device count.
+
+    Returns:
+      A `Choice` of "pallas" or "xla", with the reason.
+    """
     array = host.operand(Operands.logits, logits)
     call = checking.check(SAMPLE, Operands(logits=Spec(array.shape, array.dtype)))
     return default_choice(call, device_of(array))

@@ -58,17 +58,18 @@ def draft(
 ) -> DraftResult[jax.Array]:
     """Draws a draft token, and returns with it the distribution that it was really drawn from.
 
-    >>> drafted = draft(jax.random.key(0), jnp.array([[0.0, -jnp.inf]]), step=0)
+    >>> drafted = jsampler.draft(jax.random.key(0), jnp.array([[0.0, -jnp.inf]]), step=0)
     >>> drafted.tokens.tolist(), drafted.probs.tolist()
     ([0], [[1.0, 0.0]])
 
-    The arguments are those of `sample`, and:
-
     Args:
+      logits: the drafter's, `[..., V]`.
       position: that of the round's first new token; the same for all the round's drafts.
       step: which draft of the round this is, from 0. It is required. Append the earlier ones to `history` yourself.
       method: the one that `rejection_sample` will be given, since "coupled" drafts use other noise.
       return_probs: False skips writing `.probs`, which "coupled" does not need.
+      key, params, vocab_size, history, bias, mask, order, slots, num_logprobs, logprobs_mode, return_kept, max_kept,
+        truncate, noise_dtype, implementation, batch_axis_name, vocab_axis_name: as in `sample`.
 
     Returns:
       What `sample` returns, and `.probs` `[..., V]` for `rejection_sample`.
@@ -101,10 +102,18 @@ def sample_recovered(
 ) -> Annotated[jax.Array, "*B"]:
     """The token that replaces a rejected draft: the race on `max(P - Q, 0)`, or on P if that is empty.
 
-    Without `draft_probs`, Q is all on the draft token. `step` is the rejected draft's place in its round.
-
-    >>> sample_recovered(jax.random.key(0), jnp.array([[0.0, 0.9, 0.1]]), jnp.array([1])).tolist()
+    >>> jsampler.sample_recovered(jax.random.key(0), jnp.array([[0.0, 0.9, 0.1]]), jnp.array([1])).tolist()
     [2]
+
+    Args:
+      target_probs: P, `[..., V]`.
+      draft_tokens: `[...]`.
+      draft_probs: Q, `[..., V]`, or None if it is all on the draft.
+      step: the rejected draft's place in its round.
+      key, position, vocab_size, noise_dtype, implementation, batch_axis_name, vocab_axis_name: as in `sample`.
+
+    Returns:
+      Int32 tokens `[...]`.
     """
     given = dict(
         key=key, probs=target_probs, draft_tokens=draft_tokens, draft_probs=draft_probs, position=position, step=step
@@ -149,10 +158,8 @@ def rejection_sample(
     """Emits each request's accepted drafts and one more token, so that the output follows the target exactly.
 
     >>> target_logits = 99 * jnp.eye(4)[None, :3]
-    >>> rejection_sample(jax.random.key(0), target_logits, [[0, 3]]).tokens.tolist()
+    >>> jsampler.rejection_sample(jax.random.key(0), target_logits, [[0, 3]]).tokens.tolist()
     [[0, 1, -1]]
-
-    The arguments are those of `sample`, and:
 
     Args:
       target_logits: `[B, S + 1, V]`. Row j is the target's prediction after j drafts.
@@ -171,6 +178,8 @@ def rejection_sample(
       draft_temperature: a scalar, or one per request, which `draft_logits` requires. At 0, Q is all on the draft.
       target_rows: `[B, S + 1]`, the rows of a flat `target_logits` `[R, V]` that each request reads, in place.
       draft_rows: `[B, S]`, likewise for a flat `draft_probs` or `draft_logits`.
+      key, params, vocab_size, bias, order, slots, num_logprobs, logprobs_mode, return_kept, max_kept, truncate,
+        noise_dtype, implementation, batch_axis_name, vocab_axis_name: as in `sample`.
 
     Returns:
       `.tokens` `[B, S + 1]` padded with -1, `.num_tokens` and `.status`, with `.logprobs` and `.kept` if asked for.
@@ -215,16 +224,21 @@ def verify_tree(
     moves to the first child that holds it, or stops.
 
     >>> logits = 9 * jnp.eye(4)[jnp.array([[2, 0, 3]])]
-    >>> result = verify_tree(jax.random.key(0), logits, [[0, 1, 2]], [-1, 0, 0], SamplingParams(temperature=0))
+    >>> greedy = jsampler.SamplingParams(temperature=0)
+    >>> result = jsampler.verify_tree(jax.random.key(0), logits, [[0, 1, 2]], [-1, 0, 0], greedy)
     >>> result.tokens.tolist(), result.nodes.tolist()
     ([[2, 3, -1]], [[0, 2, -1]])
-
-    The arguments are those of `rejection_sample`, and:
 
     Args:
       target_logits: `[B, T, V]`, the target's prediction after each of T nodes. Node 0 is the root.
       draft_tokens: `[B, T]`, each node's token. The root's is ignored.
       parents: `[B, T]`, or `[T]` for all requests. A parent precedes its node, and -1 marks padding.
+      stop_ids: `[n]` or `[B, n]`, padded with -1. The output ends with its first stop token.
+      key, params, position, vocab_size, history, bias, mask, order, slots, truncate, noise_dtype, implementation,
+        batch_axis_name, vocab_axis_name: as in `sample`.
+
+    Returns:
+      `.tokens` and the `.nodes` that they were drawn at, both `[B, T]` padded with -1; `.num_tokens` and `.status`.
     """
     given = dict(
         key=key, logits=target_logits, node_tokens=draft_tokens, parents=parents, params=params, position=position,
@@ -247,6 +261,9 @@ def unflatten_drafts(
 ) -> PaddedDrafts[jax.Array]:
     """Converts an engine's flat layout into the arguments of `rejection_sample`. It copies the rows.
 
+    >>> jsampler.unflatten_drafts(jnp.zeros((5, 10)), [7, 8, 9], [1, 3], 2).draft_tokens.tolist()
+    [[7, -1], [8, 9]]
+
     Args:
       target_logits: `[N + B, V]`, each request's draft rows and then its bonus row; `[N, V]` with `bonus_logits`.
       draft_tokens: `[N]`, all the requests' drafts.
@@ -254,6 +271,9 @@ def unflatten_drafts(
       max_drafts: S, at least the largest count.
       draft_probs: `[N, V]`.
       bonus_logits: `[B, V]`.
+
+    Returns:
+      The logits, tokens and probabilities, padded to S drafts, and each request's count.
     """
     return flat_drafts.unflatten_drafts(
         IN_JAX, target_logits, draft_tokens, cu_num_drafts, max_drafts, draft_probs, bonus_logits

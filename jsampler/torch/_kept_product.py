@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag, pad
+from torch.nn.functional import embedding_bag
 
 from jsampler.torch._runtime.plain_kernels import launch
 from jsampler.torch._runtime.tensors import numpy_dtype
@@ -45,8 +45,10 @@ def _by_bags(table: Tensor, sources: Tensor, amounts: Tensor, edges: Tensor) -> 
         high = amounts.to(table.dtype)
         amounts = torch.stack([high, amounts - high], 1).flatten()
         sources, edges = sources.repeat_interleave(2), 2 * edges
-    starts = pad(edges[:-1], (1, 0))  # The first bag must start at 0.
-    return embedding_bag(sources, table, starts, mode="sum", per_sample_weights=amounts.to(table.dtype))[1:]
+    # The first bag must start at 0, so what lies before it goes round into an extra last bag.
+    places = (torch.arange(len(sources), device=edges.device) + edges[0]) % len(sources)
+    amounts = amounts[places].to(table.dtype)
+    return embedding_bag(sources[places], table, edges - edges[0], mode="sum", per_sample_weights=amounts)[:-1]
 
 
 @torch.library.custom_op("jsampler::sum_rows", mutates_args=())

@@ -42,7 +42,18 @@ class _WithoutWaiting(InTorch):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class History(op.Fields[Tensor]):
-    """The fields and methods of `jsampler.History`, with `append_` and `reset_` to update it without a copy."""
+    """What the penalties know of each row's prompt and output. `append_` and `reset_` update it without a copy.
+
+    >>> jt.History.from_tokens([[0]], None, 3).append_([2]).counts.tolist()
+    [[0, 0, 1]]
+
+    Attributes:
+      counts: int32 `[B, V]`, how often each token is in the output.
+      seen: int32 `[B, ceil(V / 32)]`, a bit for each token in the prompt or the output. None with a window.
+      recent: int32 `[B, window]`, the tokens in the window, oldest first, after -1 padding. None without one.
+      num_output: int32 `[B]`, how many of `recent` are output. None without a window.
+      vocab_size: V.
+    """
 
     _package = InTorch.package
 
@@ -60,26 +71,70 @@ class History(op.Fields[Tensor]):
         *,
         window: int | None = None,
     ) -> History:
-        """The history of prompts `[B, P]` and outputs `[B, n]` (or None), on the prompts' device."""
+        """The history of some prompts, and of their outputs so far.
+
+        >>> jt.History.from_tokens([[0, 1], [2]], [[1, 1], []], 3).counts.tolist()
+        [[0, 2, 0], [0, 0, 0]]
+
+        Args:
+          prompt_tokens: `[B, P]`. Ids outside `[0, V)` are padding, and lists of unequal rows need none.
+          output_tokens: `[B, n]`, or None.
+          vocab_size: V.
+          window: if given, only this many of the latest tokens of prompt plus output count.
+
+        Returns:
+          The history, on the prompts' device.
+        """
         vocab_size, window = op.checked_sizes(vocab_size, window)
         prompt, output = op.checked_texts(_WithoutWaiting.on(None, prompt_tokens), prompt_tokens, output_tokens)
         history = cls(*op.start(prompt, vocab_size, window), vocab_size)
         return history if output is None else history.append_(output)
 
     def clone(self) -> History:
+        """A copy that shares no tensor with this history.
+
+        >>> history = jt.History.from_tokens([[0]], None, 2)
+        >>> history.clone().append_([1]).counts.tolist(), history.counts.tolist()
+        ([[0, 1]], [[0, 0]])
+
+        Returns:
+          The copy.
+        """
         seen, recent, num_output = (None if x is None else x.clone() for x in (self.seen, self.recent, self.num_output))
         return History(self.counts.clone(), seen, recent, num_output, self.vocab_size)
 
     def append(self, tokens: Annotated[Ids, "*B, or *B n"], *, slots: Slots | None = None) -> History:
+        """`append_`, on a copy.
+
+        >>> jt.History.from_tokens([[0]], None, 2).append([1]).counts.tolist()
+        [[0, 1]]
+
+        Args:
+          tokens, slots: as in `append_`.
+
+        Returns:
+          The new history.
+        """
         return self.clone().append_(tokens, slots=slots)
 
     def reset(self, rows: Rows, prompt_tokens: Texts, output_tokens: Texts | None = None) -> History:
+        """`reset_`, on a copy.
+
+        >>> jt.History.from_tokens([[0]], [[1]], 2).reset([0], [[0]]).counts.tolist()
+        [[0, 0]]
+
+        Args:
+          rows, prompt_tokens, output_tokens: as in `reset_`.
+
+        Returns:
+          The new history.
+        """
         return self.clone().reset_(rows, prompt_tokens, output_tokens)
 
     def append_(self, tokens: Annotated[Ids, "*B, or *B n"], *, slots: Slots | None = None) -> History:
         """Adds output tokens in place. On a GPU, up to 32 tokens a row take one launch.
 
-        >>> history = History.from_tokens([[0], [0]], None, 3)
+        >>> history = jt.History.from_tokens([[0], [0]], None, 3)
         >>> history.append_(torch.tensor([1, 2]), slots=torch.tensor([0, 0])).counts.tolist()
         [[0, 1, 1], [0, 0, 0]]
 
@@ -107,7 +162,7 @@ class History(op.Fields[Tensor]):
     def reset_(self, rows: Rows, prompt_tokens: Texts, output_tokens: Texts | None = None) -> History:
         """Gives `rows` to new requests, in place.
 
-        >>> History.from_tokens([[0], [0]], [[1], [1]], 3).reset_([1], [[0]], [[2]]).counts.tolist()
+        >>> jt.History.from_tokens([[0], [0]], [[1], [1]], 3).reset_([1], [[0]], [[2]]).counts.tolist()
         [[0, 1, 0], [0, 0, 1]]
 
         Args:

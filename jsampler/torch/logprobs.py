@@ -41,10 +41,8 @@ def token_logprobs(
 
     Gradients flow to the logits, and to a temperature or a bias that requires one.
 
-    >>> token_logprobs(torch.zeros(1, 4), torch.tensor([3])).exp().tolist()
+    >>> jt.token_logprobs(torch.zeros(1, 4), torch.tensor([3])).exp().tolist()
     [0.25]
-
-    The other arguments are those of `jsampler.token_logprobs`.
 
     Args:
       logits: `[..., V]`.
@@ -53,6 +51,8 @@ def token_logprobs(
       kept: the rollout's kept set, which takes the place of min-p, top-k and top-p.
       logprobs_mode: that of the rollout. It is required with `params` and no `kept`; otherwise None stands for
         "processed_logprobs".
+      vocab_size, history, bias, mask, order, return_entropy, truncate, implementation: as in
+        `jsampler.token_logprobs`.
 
     Returns:
       Logprobs in the shape of `tokens` or, with `return_entropy`, those and each row's entropy.
@@ -81,8 +81,8 @@ def kept_logprobs(
 
     Gradients flow to `hidden` and `weight`, and to a temperature that requires one.
 
-    >>> kept = KeptIds(ids=torch.tensor([[3, 1, -1]]), count=torch.tensor([2]))
-    >>> kept_logprobs(torch.zeros(1, 8), torch.ones(4, 8), torch.tensor([3]), kept).exp().tolist()
+    >>> kept = jt.KeptIds(ids=torch.tensor([[3, 1, -1]]), count=torch.tensor([2]))
+    >>> jt.kept_logprobs(torch.zeros(1, 8), torch.ones(4, 8), torch.tensor([3]), kept).exp().tolist()
     [0.5]
 
     Args:

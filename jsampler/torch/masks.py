@@ -15,7 +15,7 @@ from jsampler.torch._types import Device, Ids, IntegerPerRow, Mask
 def pack_mask(mask: Annotated[Tensor | Flags, "*B V"], *, device: Device = None) -> Annotated[Tensor, "*B W"]:
     """Packs flags into bits: token i is bit `i % 32` of word `i // 32`.
 
-    >>> pack_mask([True, False, True]).tolist()
+    >>> jt.pack_mask([True, False, True]).tolist()
     [5]
 
     Args:
@@ -33,7 +33,7 @@ def unpack_mask(
 ) -> Annotated[Tensor, "*B V"]:
     """Unpacks bits, such as `.kept`, into flags.
 
-    >>> unpack_mask(pack_mask([True, False, True]), 2).tolist()
+    >>> jt.unpack_mask(jt.pack_mask([True, False, True]), 2).tolist()
     [True, False]
 
     Args:
@@ -52,7 +52,7 @@ def allowed_ids_mask(
 ) -> Annotated[Tensor, "*B W"]:
     """Allows only `ids`. A row with no ids is left free.
 
-    >>> unpack_mask(allowed_ids_mask([[0, 2], []], 3), 3).tolist()
+    >>> jt.unpack_mask(jt.allowed_ids_mask([[0, 2], []], 3), 3).tolist()
     [[True, False, True], [True, True, True]]
 
     Args:
@@ -78,7 +78,7 @@ def bad_words_mask(
 ) -> Annotated[Tensor, "*B W, or *B S+1 W"]:
     """Bans each token that would complete a bad word.
 
-    >>> unpack_mask(bad_words_mask([0, 1], [[1, 2], [2, 0]], 3), 3).tolist()
+    >>> jt.unpack_mask(jt.bad_words_mask([0, 1], [[1, 2], [2, 0]], 3), 3).tolist()
     [True, True, False]
 
     Args:
@@ -108,7 +108,7 @@ def min_length_mask(
 ) -> Annotated[Tensor, "*B W"]:
     """Bans the stop tokens in rows that are too short, unless `mask` allows nothing else.
 
-    >>> unpack_mask(min_length_mask([1, 5], 5, [0], 2), 2).tolist()
+    >>> jt.unpack_mask(jt.min_length_mask([1, 5], 5, [0], 2), 2).tolist()
     [[False, True], [True, True]]
 
     Args:

@@ -31,12 +31,21 @@ from pallas_kernels.simt.memory import ArraySpec
 
 
 class OutputLayer(NamedTuple):
-    """The caller's own `weight` and `bias`, and what the screen adds to them."""
+    """What `prepare_output_layer` returns.
+
+    >>> jt.prepare_output_layer(torch.eye(3)).bias is None
+    True
+
+    Attributes:
+      weight, bias: the caller's own.
+      quantised: the int8 copy that the screen reads.
+      stamp: the address and the version that the weight had when it was quantised.
+    """
 
     weight: Annotated[Tensor, "V H"]
     bias: Annotated[Tensor, "V"] | None
     quantised: Quantised[Tensor]
-    stamp: list[int]  # The address and the version that the weight had when it was quantised.
+    stamp: list[int]
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The stamp would mean nothing beside a copy of the weight."""
@@ -52,7 +61,7 @@ def prepare_output_layer(
     """Prepares the layer `hidden @ weight.T + bias` for `sample_from_hidden`.
 
     >>> head = torch.nn.Linear(4, 10)
-    >>> prepare_output_layer(head.weight, bias=head.bias).weight is head.weight
+    >>> jt.prepare_output_layer(head.weight, bias=head.bias).weight is head.weight
     True
 
     Args:
@@ -82,10 +91,10 @@ def refresh_output_layer(layer: OutputLayer) -> OutputLayer:
 
     It keeps the tuning, and does not wait for the device.
 
-    >>> layer = prepare_output_layer(weight := torch.eye(3))
+    >>> layer = jt.prepare_output_layer(weight := torch.eye(3))
     >>> weight *= -1
-    >>> layer = refresh_output_layer(layer)
-    >>> sample_from_hidden(None, torch.tensor([[0.0, -50.0, 0.0]]), layer, screen=True).tokens.tolist()
+    >>> layer = jt.refresh_output_layer(layer)
+    >>> jt.sample_from_hidden(None, torch.tensor([[0.0, -50.0, 0.0]]), layer, screen=True).tokens.tolist()
     [1]
 
     Args:
@@ -135,8 +144,8 @@ def sample_from_hidden(
 ) -> SampleResult[Tensor]:
     """`sample(seed, hidden @ weight.T + bias, params, ...)`, with the product summed in float32.
 
-    >>> layer = prepare_output_layer(torch.eye(3))
-    >>> sample_from_hidden(7, torch.tensor([[0.0, 50.0, 0.0]]), layer, position=0).tokens.tolist()
+    >>> layer = jt.prepare_output_layer(torch.eye(3))
+    >>> jt.sample_from_hidden(7, torch.tensor([[0.0, 50.0, 0.0]]), layer, position=0).tokens.tolist()
     [1]
 
     Args:
@@ -184,13 +193,15 @@ def screen_candidates(
 ) -> Annotated[Tensor, "*B W"]:
     """The tokens that the screen leaves, whose exact logits `sample_from_hidden` computes.
 
-    >>> layer = prepare_output_layer(torch.eye(3))
-    >>> screen_candidates(7, torch.tensor([[0.0, 50.0, 0.0]]), layer, position=0).tolist()
+    >>> layer = jt.prepare_output_layer(torch.eye(3))
+    >>> jt.screen_candidates(7, torch.tensor([[0.0, 50.0, 0.0]]), layer, position=0).tolist()
     [[2]]
 
     Args:
-      seed, hidden, layer, params: as in `sample_from_hidden`, like every keyword. Without a filter the tokens depend
+      seed, hidden, layer, params: as in `sample_from_hidden`. Without a filter the tokens depend
         on the noise, so they serve a later draw only if it has the same seed and position.
+      position, vocab_size, history, bias, mask, order, slots, num_logprobs, logprobs_mode, return_kept, max_kept,
+        truncate, noise_dtype, implementation: as in `sample_from_hidden`.
 
     Returns:
       Int32 bits `[..., ceil(V / 32)]`. A row that `sample_from_hidden` would flag as stale has every allowed token.
@@ -224,12 +235,14 @@ def choose_screen(
 ) -> Choice:
     """What `sample_from_hidden` does when `screen` is None.
 
-    >>> choose_screen(torch.ones(1, 3), prepare_output_layer(torch.eye(3))).implementation
+    >>> jt.choose_screen(torch.ones(1, 3), jt.prepare_output_layer(torch.eye(3))).implementation
     'product'
 
     Args:
       hidden, layer, params: as in `sample_from_hidden`. It takes all that call's keywords, so that one set serves
         both, though the choice is the same for any position, history, bias, mask and slots.
+      position, vocab_size, history, bias, mask, order, slots, num_logprobs, logprobs_mode, return_kept, max_kept,
+        truncate, noise_dtype, implementation: as in `sample_from_hidden`.
 
     Returns:
       A `Choice` of "screen" or "product", with the reason.

@@ -54,7 +54,18 @@ def seed_of(seed: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class SamplingParams(Fields[FloatPerRow, IntegerPerRow]):
-    """`jsampler.SamplingParams` for PyTorch. Each field is a number, or a tensor with a value per row."""
+    """`jsampler.SamplingParams` for PyTorch. Each field is a number, a list, or a tensor with a value per row.
+
+    >>> params = jt.SamplingParams(temperature=0.8, top_k=torch.tensor([1, 1]))
+    >>> jt.sample(None, torch.eye(2), params).tokens.tolist()
+    [0, 1]
+
+    Attributes:
+      temperature: divides the logits. Below 1e-5 the row is greedy.
+      top_k, top_p, min_p, top_n_sigma: the filters, which are off by default.
+      repetition_penalty, frequency_penalty, presence_penalty, compound_penalty: the penalties, which need a `History`.
+      soft_cap: c replaces each finite logit z by `c * tanh(z / c)`, before anything else.
+    """
 
     _values: ClassVar[dict[str, Any]]
     _penalties: ClassVar[list[str]]

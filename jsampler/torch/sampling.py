@@ -51,10 +51,8 @@ def sample(
     """Draws a token from each row, after the mask, bias, penalties, temperature and filters.
 
     >>> logits = torch.tensor([[1.0, 40.0, 2.0]])
-    >>> sample(None, logits).tokens.tolist(), sample(7, logits, position=0).tokens.tolist()
+    >>> jt.sample(None, logits).tokens.tolist(), jt.sample(7, logits, position=0).tokens.tolist()
     ([1], [1])
-
-    The other arguments are those of `jsampler.sample`.
 
     Args:
       seed: an integer or an int64 tensor with one per row; or None or a `torch.Generator`, for fresh noise.
@@ -62,6 +60,8 @@ def sample(
       params: numbers, or tensors with a value per row.
       position: a scalar or `[B]`, which a seed requires. Each position has noise of its own.
       logprobs_mode: None stands for "raw_logprobs", but a call that returns logprobs and a kept set must name it.
+      vocab_size, history, bias, mask, order, slots, num_logprobs, return_kept, max_kept, truncate, noise_dtype,
+        implementation: as in `jsampler.sample`.
 
     Returns:
       Int64 `.tokens` and int32 `.status`, both `[...]`, with `.logprobs` and `.kept` if they were asked for.
@@ -86,7 +86,19 @@ def process_logits(
     mask: Mask | None = None,
     order: Order = "vllm",
 ) -> Annotated[Tensor, "*B V"]:
-    """See `jsampler.process_logits`. The result is detached."""
+    """The float32 logits that `sample` draws from, with dropped tokens at -inf. The result is detached.
+
+    >>> jt.process_logits(torch.tensor([1.0, 4.0, 2.0]), jt.SamplingParams(temperature=0.5, top_k=2)).tolist()
+    [-inf, 8.0, 4.0]
+
+    Args:
+      logits: `[..., V]`.
+      params: scalars, or values per row.
+      vocab_size, history, bias, mask, order: as in `jsampler.sample`.
+
+    Returns:
+      `[..., V]`, after the mask, bias, penalties, temperature and filters.
+    """
     given = dict(logits=logits, params=params, history=history, bias=bias, mask=mask)
     return op.process_logits(IN_TORCH, given, vocab_size=vocab_size, order=order)
 
@@ -102,15 +114,14 @@ def random_sample(
 ) -> Annotated[Tensor, "*B"]:
     """Draws a token from each row of probabilities, which need not sum to 1.
 
-    >>> random_sample(None, torch.tensor([[0.0, 0.0, 0.3]])).tolist()
+    >>> jt.random_sample(None, torch.tensor([[0.0, 0.0, 0.3]])).tolist()
     [2]
-
-    The other arguments are those of `jsampler.random_sample`.
 
     Args:
       seed: an integer or an int64 tensor with one per row; or None or a `torch.Generator`, for fresh noise.
       probs: `[..., V]`. NaN and negative values count as 0.
       position: a scalar or `[B]`, which a seed requires. Each position has noise of its own.
+      vocab_size, noise_dtype, implementation: as in `jsampler.random_sample`.
 
     Returns:
       Int64 tokens `[...]`.
@@ -129,7 +140,23 @@ def topk_gumbel_sample(
     *,
     implementation: Implementation = None,
 ) -> Annotated[Tensor, "*B 1"]:
-    """Int64 tokens `[B, 1]`. See `jsampler.topk_gumbel_sample`."""
+    """Draws with the caller's noise u: the largest `logit * inv_temperature - log(-log(u))` among the top k.
+
+    >>> logits, noise = torch.tensor([[1.0, 4.0, 2.0]]), torch.tensor([[0.999, 0.01, 0.99]])
+    >>> jt.topk_gumbel_sample(logits, noise, topk=2).tolist()
+    [[2]]
+
+    Args:
+      logits: `[B, V]`.
+      noise: uniform values in the shape of `logits`: float32, or float64 for a float64 race. They are clamped to
+        `[finfo.tiny, 1 - finfo.epsneg]`.
+      topk: a scalar or `[B]`, at least 1.
+      inv_temperature: a scalar or `[B]`, which multiplies the logits.
+      implementation: as in `jsampler.sample`.
+
+    Returns:
+      Int64 tokens `[B, 1]`.
+    """
     given = dict(logits=logits, uniform=noise, topk=topk, inv_temperature=inv_temperature)
     return op.topk_gumbel_sample(IN_TORCH, given, implementation=implementation)
 
@@ -146,7 +173,7 @@ def exponential_noise(
 
     It runs in JAX, since PyTorch's logarithm rounds differently, so a CUDA graph cannot capture it.
 
-    >>> bool((exponential_noise(7, (2, 100), position=0) > 0).all())
+    >>> bool((jt.exponential_noise(7, (2, 100), position=0) > 0).all())
     True
 
     Args:

@@ -41,11 +41,9 @@ def draft(
 ) -> DraftResult[Tensor]:
     """Draws a draft token, and returns with it the distribution that it was really drawn from.
 
-    >>> drafted = draft(None, torch.tensor([[0.0, -torch.inf]]), step=0)
+    >>> drafted = jt.draft(None, torch.tensor([[0.0, -torch.inf]]), step=0)
     >>> drafted.tokens.tolist(), drafted.probs.tolist()
     ([0], [[1.0, 0.0]])
-
-    The other arguments are those of `jsampler.draft`.
 
     Args:
       seed: an integer or an int64 tensor with one per row; or None or a `torch.Generator`, for fresh noise.
@@ -53,6 +51,8 @@ def draft(
       position: that of the round's first new token, which a seed requires.
       step: which draft of the round this is, from 0. It is required.
       method: the one that `rejection_sample` will be given. "coupled" needs a seed.
+      params, vocab_size, history, bias, mask, order, slots, num_logprobs, logprobs_mode, return_kept, max_kept,
+        return_probs, truncate, noise_dtype, implementation: as in `jsampler.draft`.
 
     Returns:
       What `sample` returns, and `.probs` `[..., V]` for `rejection_sample`.
@@ -82,17 +82,17 @@ def sample_recovered(
 ) -> Annotated[Tensor, "*B"]:
     """Draws the token that replaces a rejected draft, from `max(P - Q, 0)`.
 
-    >>> sample_recovered(None, torch.tensor([[0.0, 0.9, 0.1]]), torch.tensor([1])).tolist()
+    >>> jt.sample_recovered(None, torch.tensor([[0.0, 0.9, 0.1]]), torch.tensor([1])).tolist()
     [2]
-
-    The other arguments are those of `jsampler.sample_recovered`.
 
     Args:
       seed: an integer or an int64 tensor with one per row; or None or a `torch.Generator`, for fresh noise.
       target_probs: P, `[..., V]`.
       draft_tokens: `[...]`.
       draft_probs: Q, `[..., V]`, or None if it is all on the draft.
+      step: the rejected draft's place in its round.
       position: a scalar or `[B]`, which a seed requires. Each position has noise of its own.
+      vocab_size, noise_dtype, implementation: as in `jsampler.sample_recovered`.
 
     Returns:
       Int64 tokens `[...]`.
@@ -137,10 +137,8 @@ def rejection_sample(
     """Emits each request's accepted drafts and one more token, so that the output follows the target exactly.
 
     >>> target_logits = 99 * torch.eye(4)[None, :3]
-    >>> rejection_sample(None, target_logits, torch.tensor([[0, 3]])).tokens.tolist()
+    >>> jt.rejection_sample(None, target_logits, torch.tensor([[0, 3]])).tokens.tolist()
     [[0, 1, -1]]
-
-    The other arguments are those of `jsampler.rejection_sample`.
 
     Args:
       seed: an integer or an int64 tensor with one per row; or None or a `torch.Generator`, for fresh noise.
@@ -151,6 +149,9 @@ def rejection_sample(
       position: that of the round's first new token, which a seed requires.
       draft_logits: in place of `draft_probs`, for drafts that were drawn with a temperature and nothing else.
       draft_temperature: that temperature, which `draft_logits` requires.
+      params, num_drafts, vocab_size, history, bias, mask, order, slots, stop_ids, target_rows, draft_rows,
+        num_logprobs, logprobs_mode, return_kept, max_kept, truncate, noise_dtype, implementation: as in
+        `jsampler.rejection_sample`.
 
     Returns:
       `.tokens` `[B, S + 1]` padded with -1, `.num_tokens` and `.status`, with `.logprobs` and `.kept` if asked for.
@@ -189,10 +190,8 @@ def verify_tree(
     """Emits what plain `sample` would, for as long as the tree has the next token.
 
     >>> target_logits = 99 * torch.eye(4)[None, [2, 0, 3]]
-    >>> verify_tree(None, target_logits, torch.tensor([[0, 1, 2]]), [-1, 0, 0]).tokens.tolist()
+    >>> jt.verify_tree(None, target_logits, torch.tensor([[0, 1, 2]]), [-1, 0, 0]).tokens.tolist()
     [[2, 3, -1]]
-
-    The other arguments are those of `jsampler.verify_tree`.
 
     Args:
       seed: an integer or an int64 tensor with one per row; or None or a `torch.Generator`, for fresh noise.
@@ -200,6 +199,8 @@ def verify_tree(
       draft_tokens: `[B, T]`, each node's token. The root's is ignored.
       parents: `[B, T]`, or `[T]` for all requests. A parent precedes its node, and -1 marks padding.
       position: that of the round's first new token, which a seed requires.
+      params, vocab_size, history, bias, mask, order, slots, stop_ids, truncate, noise_dtype, implementation: as in
+        `jsampler.verify_tree`.
 
     Returns:
       `.tokens` and the `.nodes` that they were drawn at, both `[B, T]` padded with -1; `.num_tokens` and `.status`.
@@ -226,7 +227,7 @@ def unflatten_drafts(
 ) -> PaddedDrafts[Tensor]:
     """Converts an engine's flat layout into the arguments of `rejection_sample`. It copies the rows.
 
-    >>> unflatten_drafts(torch.zeros(5, 10), [7, 8, 9], [1, 3], 2).draft_tokens.tolist()
+    >>> jt.unflatten_drafts(torch.zeros(5, 10), [7, 8, 9], [1, 3], 2).draft_tokens.tolist()
     [[7, -1], [8, 9]]
 
     Args:

@@ -1,4 +1,7 @@
-"""Calls and objects whose results and pickles, as commit e25fb9a made them, are in `release/`."""
+"""Calls and objects whose results and pickles are in `release/`, as the releases made them.
+
+Files named `7d5667b.*` are from that commit, and the others from e25fb9a, which had none of the `later` things.
+"""
 
 import inspect
 
@@ -80,4 +83,42 @@ def torch_objects():
         "params": jt.SamplingParams(0.9, torch.tensor([50]), frequency_penalty=0.5),
         "history": jt.History.from_tokens(torch.tensor([[1, 39]]), torch.tensor([[2, 2]]), 40),
         "route": jt.Route("direct", "pallas", "why"),
+    }
+
+
+def _later_state():
+    return dict(params=PARAMS.replace(compound_penalty=1.5, soft_cap=30.0), history=history(2))
+
+
+def _from_hidden(**how):
+    layer = jsampler.prepare_output_layer(LOGITS.reshape(12, V).T)
+    return jsampler.sample_from_hidden(KEYS, UNIFORM[:, :12], layer, PARAMS, screen=True, **how).tokens
+
+
+LATER_CALLS = {
+    "order": lambda **how: jsampler.sample(KEYS, FIRST, PARAMS, order="temperature_last", **how).tokens,
+    "slots": lambda **how: jsampler.sample(KEYS, FIRST, slots=[3, 0, 1, 2], **_later_state(), **how).tokens,
+    "verify_tree": lambda **how: (
+        jsampler.verify_tree(KEYS, LOGITS, DRAFTS[:, [0, 0, 1]], [-1, 0, 1], PARAMS, **how).tokens
+    ),
+    "redraw": lambda **how: jsampler.sample_with_redraw(KEYS, FIRST, DRAFTS, PARAMS.replace(top_k=1), **how).tokens,
+    "from hidden": _from_hidden,
+}
+
+
+def later_jax_objects():
+    few = np.arange(3, dtype=np.int32)
+    kept = jsampler.KeptIds(few, few)
+    return {**jax_objects(), **_later_state(), "later": [jsampler.TreeResult(few, few, few, few), kept]}
+
+
+def later_torch_objects():
+    import torch
+
+    import jsampler.torch as jt
+
+    return {
+        **torch_objects(),
+        "params": jt.SamplingParams(0.9, torch.tensor([50]), compound_penalty=1.5, top_n_sigma=3.0),
+        "history": jt.History.from_tokens(torch.tensor([[1, 39]]), torch.tensor([[2, 2]]), 40, window=3),
     }

@@ -66,7 +66,7 @@ CASES = {
     r"token_logprobs has no kernel": lambda: jsampler.token_logprobs(X, IDS, implementation="interpret"),
     r"logits must have rows of one length": lambda: sample(KEY, [[0.0, 1.0], [0.0]]),
     r"bias values must match bias ids.*\[0, 1\] and \[1, 0\]": lambda: sample(KEY, X, bias=([[1], []], [[], [1.0]])),
-    r"bias ids must be integers": lambda: sample(KEY, X, bias={"the": 1.0}),
+    r"bias ids must be integers, got <U": lambda: sample(KEY, X, bias={"the": 1.0}),
     r"bias values must hold numbers": lambda: sample(KEY, X, bias={1: None}),
     r"bias ids must have shape \(2, 8\).*\(3, 8\)": lambda: sample(KEY, X, bias=[{1: 1.0}] * 3),
     r"mask must have the leading axes \(2,\).*\(3,\)": lambda: jsampler.allowed_ids_mask(

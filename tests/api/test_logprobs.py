@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import jsampler
 from jsampler import SamplingParams
 from jsampler._cli.logit_files import model_logits
-from tests.cases import mixed_batch, thorough
+from tests.cases import assert_most_compared, mixed_batch, thorough
 
 KEY = np.array([0, 3], np.uint32)
 
@@ -38,6 +38,7 @@ def test_chosen_ids_and_their_gradients(seed):
     batch = mixed_batch(seed, 8, 100)
     ids = np.concatenate([np.nan_to_num(batch.logits).argsort(1)[:, -3:], np.tile([0, -1, 100], (8, 1))], 1)
     values, gradient = jax.device_get(_values_and_gradient(batch.logits, ids, batch.params))
+    compared = 0
     for i in range(8):
         row = batch.row(i)
         if np.isnan(batch.logits[i]).any() or row.status & jsampler.Status.BAD_PARAMS:
@@ -51,6 +52,8 @@ def test_chosen_ids_and_their_gradients(seed):
             assert (values[i, ~inside] == -np.inf).all()
             exact = (np.bincount(ids[i, inside], minlength=100) - inside.sum() * row.probs) / row.temperature
             np.testing.assert_allclose(gradient[i], exact, atol=2e-4)
+            compared += 1
+    assert_most_compared(compared, len(batch.logits))
 
 
 def test_the_kept_set_replaces_truncation():

@@ -12,7 +12,7 @@ from jsampler import SamplingParams, Status
 from tests import oracle
 from tests.api.test_oracle import check_extras
 from tests.api.test_output_layer import make, ordinary
-from tests.cases import OPTIONAL, assert_same, mixed_batch, thorough, with_drafts
+from tests.cases import OPTIONAL, assert_most_compared, assert_same, mixed_batch, thorough, with_drafts
 
 KEY = np.array([0, 3], np.uint32)
 EVERYTHING = (*OPTIONAL, "history", "sparse", "bits")
@@ -36,6 +36,7 @@ def test_sample(implementation, width, extras, order, options):
     batch = mixed_batch(width, 32, width, dtype=jnp.bfloat16, vocab_size=width - 5, extras=extras)
     options = dict(order=order, position=batch.positions, implementation=implementation, **batch.options, **options)
     result = jax.device_get(jsampler.sample(batch.keys, batch.logits, batch.params, **options))
+    compared = 0
     for i, request in enumerate(batch.requests):
         request.order = order
         row = batch.row(i)
@@ -43,6 +44,8 @@ def test_sample(implementation, width, extras, order, options):
         if not row.close:
             assert result.tokens[i] == row.draw(batch.words[i], int(batch.positions[i])), request
             check_extras(result, i, row, result.tokens[i], options)
+            compared += 1
+    assert_most_compared(compared, len(batch.logits))
 
 
 @pytest.mark.parametrize("method", ["token", *thorough("block", "coupled")])
@@ -53,11 +56,14 @@ def test_drafts_are_verified_under_them(implementation, method):
         batch.keys, batch.logits, drafts, q, batch.params, method=method, position=batch.positions,
         implementation=implementation, **batch.options,
     )  # fmt: skip
+    compared = 0
     for i, request in enumerate(batch.requests):
         arguments = batch.logits[i], drafts[i].tolist(), q[i], request, method, batch.masks[i]
         tokens, status, rows = oracle.verify(batch.words[i], int(batch.positions[i]), *arguments)
         if not any(row.close for row in rows):
             assert (result.tokens[i].tolist()[: result.num_tokens[i]], result.status[i]) == (tokens, status)
+            compared += 1
+    assert_most_compared(compared, len(batch.logits))
 
 
 @pytest.mark.parametrize("offset", [1e6, *thorough(-3e4)])

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import jsampler
 from tests import oracle
-from tests.cases import mixed_batch, thorough, with_drafts
+from tests.cases import assert_most_compared, mixed_batch, thorough, with_drafts
 
 seeds = st.integers(0, 2**32)
 
@@ -64,6 +64,7 @@ def test_sample(implementation, case, seed):
         **batch.options, **options,
     )  # fmt: skip
     result = jax.device_get(result)
+    compared = 0
     for i in range(len(batch.logits)):
         row = batch.row(i)
         assert result.status[i] == row.status, batch.requests[i]
@@ -71,6 +72,8 @@ def test_sample(implementation, case, seed):
             token = row.draw(batch.words[i], int(batch.positions[i]))
             assert result.tokens[i] == token, batch.requests[i]
             check_extras(result, i, row, token, options)
+            compared += 1
+    assert_most_compared(compared, len(batch.logits))
 
 
 @pytest.mark.parametrize("extras", [("history", "sparse", "bits"), ("history", "dense", "bool")])
@@ -78,9 +81,12 @@ def test_sample(implementation, case, seed):
 def test_process_logits(extras, seed):
     batch = mixed_batch(seed, 12, 700, vocab_size=690, extras=extras, window=6 if "dense" in extras else None)
     processed = jsampler.process_logits(batch.logits, batch.params, **batch.options)
+    compared = 0
     for i in range(12):
         if not (row := batch.row(i)).close:
             np.testing.assert_allclose(processed[i], row.processed, rtol=1e-6)
+            compared += 1
+    assert_most_compared(compared, len(batch.logits))
 
 
 @pytest.mark.parametrize(("width", "method"), [(1001, "token"), *thorough((20480, "coupled"))])
@@ -93,11 +99,14 @@ def test_draft(implementation, width, method, seed, step):
         implementation=implementation, **batch.options,
     )  # fmt: skip
     result = jax.device_get(result)
+    compared = 0
     for i, position in enumerate(batch.positions.tolist()):
         if not (row := batch.row(i)).close:
             when = (position + step,) if method == "coupled" else (position, oracle.DRAFT, step)
             assert (result.tokens[i], result.status[i]) == (row.draw(batch.words[i], *when), row.status)
             np.testing.assert_allclose(result.probs[i], row.probs, rtol=3e-5, atol=1e-30)
+            compared += 1
+    assert_most_compared(compared, len(batch.logits))
 
 
 REJECTION_CASES = {
@@ -126,6 +135,7 @@ def test_rejection_sample(implementation, case, method, seed):
         position=batch.positions, implementation=implementation, **batch.options, **options,
     )  # fmt: skip
     result = jax.device_get(result)
+    compared = 0
     for i, count in enumerate(counts):
         tokens, status, rows = oracle.verify(
             batch.words[i], int(batch.positions[i]), batch.logits[i], drafts[i, :count].tolist(),
@@ -134,12 +144,14 @@ def test_rejection_sample(implementation, case, method, seed):
         )  # fmt: skip
         if any(row.close for row in rows):
             continue
+        compared += 1
         assert result.tokens[i].tolist() == tokens + [-1] * (drafts.shape[1] + 1 - len(tokens)), batch.requests[i]
         assert (result.num_tokens[i], result.status[i]) == (len(tokens), status)
         for j, token in enumerate(tokens):
             check_extras(result, (i, j), rows[j], token, options)
         if result.logprobs is not None:
             assert (result.logprobs.token_ids[i, len(tokens) :] == -1).all()
+    assert_most_compared(compared, len(batch.logits))
 
 
 @pytest.mark.parametrize(("width", "has_probs"), [(45, True), (45, False), (20001, True)])

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import jsampler
 from tests import oracle
 from tests.api.test_oracle import check_extras
-from tests.cases import mixed_batch, thorough, with_drafts
+from tests.cases import assert_most_compared, mixed_batch, thorough, with_drafts
 
 ORDERS = ["transformers", "joint", "temperature_last"]
 
@@ -60,11 +60,14 @@ def test_sample(implementation, case, order, seed):
         **batch.options, **options,
     )  # fmt: skip
     result = jax.device_get(result)
+    compared = 0
     for i, position in enumerate(batch.positions.tolist()):
         if not (row := batch.row(i)).close:
             token = row.draw(batch.words[i], position)
             assert (result.tokens[i], result.status[i]) == (token, row.status), batch.requests[i]
             check_extras(result, i, row, token, options)
+            compared += 1
+    assert_most_compared(compared, len(batch.logits))
 
 
 @pytest.mark.parametrize(
@@ -79,11 +82,14 @@ def test_rejection_sample(implementation, order, method, seed):
         batch.keys, batch.logits, drafts, probs, batch.params, num_drafts=counts, method=method, order=order,
         position=batch.positions, implementation=implementation,
     )  # fmt: skip
+    compared = 0
     for i, count in enumerate(counts):
         arguments = batch.logits[i], drafts[i, :count].tolist(), probs[i], batch.requests[i], method
         tokens, status, rows = oracle.verify(batch.words[i], int(batch.positions[i]), *arguments)
         if not any(row.close for row in rows):
             assert (result.tokens[i, : result.num_tokens[i]].tolist(), result.status[i]) == (tokens, status)
+            compared += 1
+    assert_most_compared(compared, len(batch.logits))
 
 
 @pytest.mark.parametrize("order", thorough(*ORDERS))

@@ -1,6 +1,5 @@
 """Drawing from hidden states gives what `sample` gives on the exact logits, whatever the layer."""
 
-import doctest
 import functools
 import inspect
 import pathlib
@@ -263,12 +262,6 @@ def test_every_call_takes_the_keywords_of_sample():
     for module in (jsampler, pytest.importorskip("jsampler.torch")):
         for function in (module.sample_from_hidden, module.screen_candidates, module.choose_screen):
             assert keywords(function) == keywords(module.sample), function
-
-
-@pytest.mark.thorough
-def test_the_examples_in_the_docstrings():
-    failed, attempted = doctest.testmod(jsampler.output_layer)
-    assert attempted and not failed
 
 
 def exact_tokens(hidden, layer, params=jsampler.params.DEFAULT_PARAMS, **options):

@@ -1,5 +1,6 @@
 """Parameters as requests bring them."""
 
+import doctest
 import importlib
 
 import jax.numpy as jnp
@@ -52,3 +53,9 @@ def test_minus_one_logprobs_are_the_whole_vocabulary(implementation):
     )
     assert result.logprobs.token_ids[0, 1:].tolist() == [1, 2, 0]
     np.testing.assert_allclose(np.exp(result.logprobs.values[0, 1:]).sum(), 1, rtol=1e-5)
+
+
+def test_the_examples_of_the_shared_methods():
+    examples = doctest.DocTestFinder().find(jsampler.params.Fields, globs={"jsampler": jsampler})
+    results = [doctest.DocTestRunner().run(example) for example in examples]
+    assert sum(result.attempted for result in results) == 2 and not any(result.failed for result in results)

@@ -9,7 +9,7 @@ import jsampler
 from jsampler import SamplingParams
 from tests import oracle
 from tests.api.test_inputs import compilations
-from tests.cases import FALSE_ALARM, chi_square, mixed_batch
+from tests.cases import FALSE_ALARM, assert_most_compared, chi_square, mixed_batch
 
 KEY = np.array([0, 3], np.uint32)
 
@@ -27,12 +27,16 @@ def test_a_frequent_token_is_drawn_again_without_filters(implementation):
         batch.keys, batch.logits, recent, batch.params, repeats=repeats, position=batch.positions,
         implementation=implementation, **batch.options,
     )  # fmt: skip
+    compared = 0
     for i, request in enumerate(batch.requests):
         row, expected = batch.row(i), first[i]
         if 0 < repeats[i] <= (recent[i] == first[i]).sum() and not row.greedy:
             free = oracle.Row(batch.logits[i], dataclasses.replace(request, top_k=0, top_p=1, min_p=0), batch.masks[i])
             expected = free.draw(batch.words[i], int(batch.positions[i]), oracle.REDRAW)
-        assert row.close or (result.tokens[i], result.status[i]) == (expected, row.status)
+        if not row.close:
+            assert (result.tokens[i], result.status[i]) == (expected, row.status)
+            compared += 1
+    assert_most_compared(compared, len(batch.logits))
     assert (result.tokens != first).sum() > 3
 
 

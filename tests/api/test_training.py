@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 import jsampler
 from jsampler import KeptIds, SamplingParams
 from jsampler.logprobs import xla_product
-from tests.cases import mixed_batch, thorough
+from tests.cases import assert_most_compared, mixed_batch, thorough
 from tests.dense import Dense, rollout
 
 close = functools.partial(np.testing.assert_allclose, rtol=2e-5, atol=2e-5, equal_nan=False)
@@ -58,6 +58,7 @@ def test_values_entropy_and_gradient(both_ways, chosen, filters):
     )
     dense = Dense(np.stack([row.log_weights for row in rows]), np.array([row.temperature for row in rows]), tokens)
     clear = np.array([not row.close for row in rows])
+    assert_most_compared(clear.sum(), len(rows))
     for actual, expected in zip(ours, (dense.logprobs, dense.entropy, dense.gradient(*weights)), strict=True):
         close(actual[clear], expected[clear], atol=2e-4)
 

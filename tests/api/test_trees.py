@@ -13,7 +13,7 @@ import jsampler
 from jsampler import SamplingParams, Status
 from tests import oracle
 from tests.api.test_oracle import names
-from tests.cases import mixed_batch
+from tests.cases import assert_most_compared, mixed_batch
 
 KEY, GREEDY = np.array([1, 2], np.uint32), SamplingParams(temperature=0)
 
@@ -60,6 +60,7 @@ def test_against_the_oracle(implementation, case, seed):
         batch.keys, batch.logits, [tree[1] for tree in trees], [tree[0] for tree in trees], batch.params,
         position=batch.positions, implementation=implementation, **batch.options,
     )  # fmt: skip
+    compared = 0
     for i, tree in enumerate(trees):
         (_, _, rows, drawn), nodes = tree, walk(*tree)
         if not any(rows[node].close for node in nodes):
@@ -68,6 +69,8 @@ def test_against_the_oracle(implementation, case, seed):
             assert result.tokens[i].tolist() == [drawn[node] for node in nodes] + padding
             assert result.num_tokens[i] == len(nodes)
             assert result.status[i] == np.bitwise_or.reduce([rows[node].status for node in nodes])
+            compared += 1
+    assert_most_compared(compared, len(batch.logits))
 
 
 @pytest.mark.thorough

@@ -3,15 +3,13 @@
 import concurrent.futures
 import contextlib
 import os
-import subprocess
-import sys
 import time
 
 import pytest
 
 import jsampler
 from pallas_kernels.simt import nvrtc
-from tests.cases import capture, chi_square
+from tests.cases import capture, chi_square, run_python
 
 torch = pytest.importorskip("torch")
 jt = pytest.importorskip("jsampler.torch")
@@ -192,8 +190,7 @@ jt.sample_from_hidden(None, logits[:, 0, :8], jt.prepare_output_layer(logits[:, 
 jt.token_logprobs(logits.requires_grad_(), drafts.expand(-1, 2)).sum().backward()
 assert not xla_bridge.backends_are_initialized()
 """
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    run_python(code)
 
 
 @pytest.mark.parametrize(("options", "message"), [({"implementation": "xla"}, "DLPack"), ({}, "once first")])
@@ -246,8 +243,7 @@ before, after = used(5000), used(100_000)
 assert all(b - a < 2**23 for a, b in zip(before, after)) and after[1] < 2**26, (before, after)
 """
     env = {name: value for name, value in os.environ.items() if name != "XLA_PYTHON_CLIENT_PREALLOCATE"}
-    done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    run_python(code, env=env)
 
 
 def test_a_direct_launch_needs_no_plug_in_and_a_second_process_compiles_nothing(tmp_path):
@@ -261,8 +257,7 @@ assert tokens.tolist() == [*range(8)] and jt.last_route().route == "direct"
 """
     env = {**os.environ, "JAX_PLATFORMS": "cpu", "JSAMPLER_CACHE_DIR": str(tmp_path)}
     for turn in ("first", "second"):
-        done = subprocess.run([sys.executable, "-c", code, turn], env=env, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
+        run_python(code, turn, env=env)
 
 
 def test_without_nvrtc_a_call_warns_once_and_goes_through_dlpack(monkeypatch):

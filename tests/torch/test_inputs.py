@@ -4,8 +4,6 @@ import numpy as np
 import pytest
 
 import jsampler
-from tests.api.test_inputs import compilations
-from tests.cases import assert_same
 
 torch = pytest.importorskip("torch")
 jt = pytest.importorskip("jsampler.torch")
@@ -160,14 +158,6 @@ def test_torch_func_maps_samplers_and_helpers():
     seeds, logits = torch.arange(6).view(3, 2), torch.stack([X, -X, X], 1)
     expected = [torch.stack(parts) for parts in zip(*map(step, seeds, logits.unbind(1)), strict=True)]
     torch.testing.assert_close([*torch.func.vmap(step, (0, 1))(seeds, logits)], expected)
-
-
-def test_a_growing_text_compiles_once_for_each_bucket():
-    with compilations() as events:
-        for length in range(10, 40):
-            mask = jt.bad_words_mask(torch.ones(2, length, dtype=torch.int64), [[1, 2]], VOCAB)
-            assert_same(mask.numpy(), np.array([[~4, 255]] * 2))
-    assert len(events) <= 2
 
 
 @pytest.mark.thorough

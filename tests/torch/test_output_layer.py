@@ -1,6 +1,5 @@
 """Drawing from hidden states in PyTorch, on every route."""
 
-import doctest
 import io
 
 import jax.numpy as jnp
@@ -193,12 +192,6 @@ def test_the_screen_and_the_draw_share_fresh_noise(device):
     ours, theirs = (torch.Generator(device).manual_seed(0) for _ in range(2))
     texts = [jt.sample_from_hidden(ours, hidden, layer, screen=True).tokens.tolist() for _ in range(2)]
     assert texts == [jt.sample(theirs, logits).tokens.tolist() for _ in range(2)] and texts[0] != texts[1]
-
-
-@pytest.mark.thorough
-def test_the_examples_in_the_docstrings():
-    failed, attempted = doctest.testmod(jt.output_layer)
-    assert attempted and not failed
 
 
 @pytest.mark.thorough

@@ -27,9 +27,19 @@ _NUMBERS = frozenset({int, float, bool})
 
 
 class Route(NamedTuple):
-    """How a call ran."""
+    """How a call ran.
 
-    route: str  # "direct" or "dlpack"
+    >>> result = jt.sample(None, torch.zeros(4))
+    >>> jt.last_route().implementation
+    'xla'
+
+    Attributes:
+      route: "direct" or "dlpack".
+      implementation: "pallas", "xla" or "interpret".
+      reason: why it took that route.
+    """
+
+    route: str
     implementation: str
     reason: str
 
@@ -44,13 +54,30 @@ _prepared: dict[Any, tuple[Runner[Any], Route]] = {}
 
 
 def last_route() -> Route | None:
-    """How this thread's latest sampler call ran, and why."""
+    """How this thread's latest sampler call ran, and why.
+
+    >>> result = jt.sample(None, torch.zeros(4))
+    >>> jt.last_route().route
+    'dlpack'
+
+    Returns:
+      The `Route`, or None if this thread has made no call.
+    """
     return _state.last
 
 
 @contextlib.contextmanager
 def force_dlpack() -> Iterator[None]:
-    """Within this block, this thread's calls go through DLPack even where a direct launch is possible."""
+    """Within this block, this thread's calls go through DLPack even where a direct launch is possible.
+
+    >>> with jt.force_dlpack():
+    ...     result = jt.sample(None, torch.zeros(4))
+    >>> jt.last_route().reason
+    'force_dlpack is in effect'
+
+    Returns:
+      A context manager.
+    """
     before, _state.forced = _state.forced, True
     try:
         yield

@@ -30,19 +30,36 @@ def _compiled_sizes(most: int) -> list[int]:
 
 
 def warm_up(call: Callable[[int], Any], max_batch: int = 256) -> None:
-    """Compiles `call(batch_size)` for every batch size up to `max_batch`, by calling it for a few of them.
+    """Compiles a call for every batch size up to `max_batch`, by making it for a few of them.
 
-    >>> warm_up(lambda batch: sample(0, logits[:batch], params), max_batch=256)  # doctest: +SKIP
+    >>> logits = torch.zeros(2, 4)
+    >>> jt.warm_up(lambda batch: jt.sample(None, logits[:batch]), max_batch=2)
+
+    Args:
+      call: takes a batch size, and calls the samplers as they will be called later.
+      max_batch: the largest batch.
+
+    Returns:
+      Nothing.
     """
     for batch in _compiled_sizes(limits.static_integer("max_batch", max_batch, 1)):
         call(batch)
 
 
 class Precompiled(NamedTuple):
-    """What `precompile` did. The XLA route has no kernels of its own, so it counts none."""
+    """What `precompile` did. The XLA route has no kernels of its own, so it counts none.
 
-    kernels: int  # Loaded onto the GPU.
-    compiled: int  # Those that NVRTC built. The others were in the cache folder, or share their source.
+    >>> jt.precompile([]).kernels
+    0
+
+    Attributes:
+      kernels: how many were loaded onto the GPU.
+      compiled: how many of those NVRTC built. The others were in the cache folder, or share their source.
+      seconds: the time taken.
+    """
+
+    kernels: int
+    compiled: int
     seconds: float
 
 

@@ -12,8 +12,6 @@ import types
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from array_api_compat import is_array_api_obj
-
 from pallas_kernels.spec import screen
 
 # A module that is gone: the one name that pickles take from it, and the module that has that name now.
@@ -72,7 +70,6 @@ def upgrade_layers(layer_class: Any, quantised_class: Any, refresh: Callable[[An
         layer = build(*arguments, **keywords)
         if type(layer.quantised) is not screen.Quantised:
             return layer
-        layer = layer._replace(quantised=quantised_class(*layer.quantised))
-        return refresh(layer) if is_array_api_obj(layer.weight) else layer  # It may hold shapes alone.
+        return refresh(layer._replace(quantised=quantised_class(*layer.quantised)))
 
     layer_class.__new__ = staticmethod(new)

@@ -137,24 +137,25 @@ class PaddedDrafts(NamedTuple, Generic[A]):
     num_drafts: Annotated[A, "B"]
 
 
-def _logprobs(out: Results[A]) -> Logprobs[A] | None:
-    return Logprobs(out.logprob_ids, out.logprob_values, out.ranks) if out.has(Results.ranks) else None
+def _extras(out: dict[str, Any]) -> tuple[Any, Any]:
+    """The logprobs and the kept set. Results are read by name here, since an eager call would feel the attributes."""
+    logprobs = Logprobs(out["logprob_ids"], out["logprob_values"], out["ranks"]) if "ranks" in out else None
+    return logprobs, KeptIds(out["kept_ids"], out["kept_count"]) if "kept_ids" in out else out.get("kept")
 
 
-def _kept(out: Results[A]) -> A | KeptIds[A] | None:
-    return KeptIds(out.kept_ids, out.kept_count) if out.has(Results.kept_ids) else out.kept
+def sample_result(results: Results[A]) -> SampleResult[A]:
+    out = results.named
+    return SampleResult(out["tokens"], out["status"], *_extras(out))
 
 
-def sample_result(out: Results[A]) -> SampleResult[A]:
-    return SampleResult(out.tokens, out.status, _logprobs(out), _kept(out))
+def draft_result(results: Results[A]) -> DraftResult[A]:
+    out = results.named
+    return DraftResult(out["tokens"], out.get("probs"), out["status"], *_extras(out))
 
 
-def draft_result(out: Results[A]) -> DraftResult[A]:
-    return DraftResult(out.tokens, out.probs, out.status, _logprobs(out), _kept(out))
-
-
-def rejection_result(out: Results[A]) -> RejectionResult[A]:
-    return RejectionResult(out.tokens, out.num_tokens, out.status, _logprobs(out), _kept(out))
+def rejection_result(results: Results[A]) -> RejectionResult[A]:
+    out = results.named
+    return RejectionResult(out["tokens"], out["num_tokens"], out["status"], *_extras(out))
 
 
 def tree_result(out: Results[A]) -> TreeResult[A]:

@@ -39,6 +39,7 @@ class Fields(Generic[A]):
         return None if self.recent is None else self.recent.shape[-1]  # type: ignore[attr-defined]
 
     def operands(self) -> dict[str, A]:
+        """The arrays that this history has, by name."""
         arrays = {"counts": self.counts, "seen": self.seen, "recent": self.recent, "num_output": self.num_output}
         return {name: array for name, array in arrays.items() if array is not None}
 

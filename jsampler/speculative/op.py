@@ -81,9 +81,9 @@ def _most_drafts(inputs: Operands[Any]) -> int:
 
 def _row_counts(inputs: Operands[Any]) -> dict[str, int]:
     """R, for each table of flat rows."""
-    counts, q = {}, inputs.draft_logits if inputs.draft_probs is None else inputs.draft_probs
-    if inputs.target_rows is not None and inputs.logits.ndim:
+    counts, named = {}, inputs.named
+    if "target_rows" in named and inputs.logits.ndim:
         counts["num_target_rows"] = inputs.logits.shape[0]
-    if inputs.draft_rows is not None and q is not None and q.ndim:
+    if "draft_rows" in named and (q := named.get("draft_probs", named.get("draft_logits"))) is not None and q.ndim:
         counts["num_draft_rows"] = q.shape[0]
     return counts

@@ -67,7 +67,7 @@ def through_logits(operation: Operation, inputs: Operands[Any], static: Mapping[
     """`inputs`, with logits of the same values whose gradient also reaches a learned temperature or bias."""
     is_raw = static["logprobs_mode"] in ("raw_logprobs", "raw_logits")
     effective = ("soft_cap",) if is_raw else (*_SUPPORTED, *_UNSUPPORTED)
-    learned = [name for name in effective if is_differentiated(inputs.named.get(name))]
+    learned = [name for name in effective if name in inputs.named and is_differentiated(inputs.named[name])]
     if not learned:
         return inputs
     _refuse_unsupported(learned, inputs)

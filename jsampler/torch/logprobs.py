@@ -57,7 +57,7 @@ def token_logprobs(
     Returns:
       Logprobs in the shape of `tokens` or, with `return_entropy`, those and each row's entropy.
     """
-    if not isinstance(bias, Tensor | None) and not torch.compiler.is_compiling():
+    if bias is not None and not isinstance(bias, Tensor) and not torch.compiler.is_compiling():
         _learned.refuse_in_lists(bias)
     has_params = params is not DEFAULT_PARAMS
     given = dict(logits=logits, tokens=tokens, params=params, kept=kept, history=history, bias=bias, mask=mask)

@@ -41,6 +41,8 @@ def number(name: str, value: Any) -> Any:
 
 def seed_of(seed: Any) -> Any:
     """A seed tensor as it is, and an integer as the int64 with the same bits."""
+    if type(seed) is int and -(2**63) <= seed < 2**63:
+        return seed
     if isinstance(seed, torch.Tensor):
         if seed.dtype != torch.int64:
             raise TypeError(f"seed must be an integer or an int64 tensor, got {seed.dtype}")

@@ -5,6 +5,7 @@ import pathlib
 import re
 import urllib.parse
 
+import jax
 import pytest
 
 import jsampler
@@ -45,7 +46,8 @@ def test_page(page):
     if name_of(page) in MODEL_OF:
         require_model(MODEL_OF[name_of(page)])
     assert "assert " in code
-    exec(compile(code, str(page), "exec"), {})
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):  # As a reader has JAX.
+        exec(compile(code, f"<{name_of(page)}>", "exec"), {})
 
 
 def test_every_public_name_is_in_the_reference():

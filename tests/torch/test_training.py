@@ -98,7 +98,7 @@ def test_kept_ids_are_those_of_jax(device):
 @pytest.mark.parametrize("dense", [False, True])
 def test_ids_replay_as_the_dense_product_does(device, monkeypatch, dense, dtype, tolerance):
     case = rollout(dtype)
-    monkeypatch.setattr(jt.kept_product, "_MOST_GATHERED", 3 * 12 * 8)
+    monkeypatch.setattr(jt._kept_product, "_MOST_GATHERED", 3 * 12 * 8)
     options = dict(kept=kept_of(case, device), params=tensor(case.params, device), return_entropy=True)
 
     def score(hidden, weight):

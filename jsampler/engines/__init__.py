@@ -1,1 +1,1 @@
-"""Plug-ins that switch jsampler on in an engine. Each module imports its own engine; this package imports none."""
+"""Plug-ins that switch jsampler on in an engine, and what they share. Only a plug-in imports its engine."""

@@ -16,7 +16,7 @@ def _is_id(item: Any) -> bool:
     return isinstance(item, int) or getattr(item, "ndim", None) == 0
 
 
-def _is_ordered(item: Any) -> bool:
+def _is_sequence(item: Any) -> bool:
     return isinstance(item, list | tuple | range) or getattr(item, "ndim", None) == 1
 
 
@@ -27,7 +27,7 @@ def as_argument(front: FrontEnd, given: Any, batch: Shape) -> dict[str, Argument
     is_list = isinstance(given, list | tuple)
     if is_list and not given:
         return {}
-    is_mixed = is_list and any(map(_is_id, given)) and any(map(_is_ordered, given))
+    is_mixed = is_list and any(map(_is_id, given)) and any(map(_is_sequence, given))
     ids = front.integers("breakers", [[item] if _is_id(item) else item for item in given] if is_mixed else given)
     if math.prod(ids.shape) == 0:
         return {}

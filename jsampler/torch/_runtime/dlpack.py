@@ -134,14 +134,14 @@ def current_stream(device: torch.device) -> Stream:
 class _Loan:
     """A tensor, as DLPack's protocol has JAX see it."""
 
-    def __init__(self, tensor: Tensor, ordered: bool) -> None:
-        self._tensor, self._stream, self._ordered = tensor, current_stream(tensor.device), ordered
+    def __init__(self, tensor: Tensor, waits: bool) -> None:
+        self._tensor, self._stream, self._waits = tensor, current_stream(tensor.device), waits
 
     def __dlpack_device__(self) -> Any:
         return self._stream.where
 
     def __dlpack__(self, stream: int | None = None, **_: Any) -> Any:
-        if self._ordered:
+        if self._waits:
             self._stream.hold_back(stream)
         return torch.utils.dlpack.to_dlpack(self._tensor)
 
@@ -153,21 +153,21 @@ def lendable(tensor: Tensor) -> Tensor:
     return tensor.detach().view(-1).view(tensor.shape) if 1 in tensor.shape else tensor.detach()  # Unit axes' strides.
 
 
-def to_jax(tensor: Tensor, ordered: bool = True) -> jax.Array:
-    """Lends a `lendable` tensor. If `ordered`, whatever reads it first waits for all that the current stream has."""
+def to_jax(tensor: Tensor, waits: bool = True) -> jax.Array:
+    """Lends a `lendable` tensor. If `waits`, whatever reads it first waits for all that the current stream has."""
     if tensor.numel() == 0:
         return jnp.zeros(tuple(tensor.shape), numpy_dtype(tensor.dtype))
     _lent[id(tensor)] = tensor
-    return jax.dlpack.from_dlpack(_Loan(tensor, ordered))
+    return jax.dlpack.from_dlpack(_Loan(tensor, waits))
 
 
 def alias(tensor: Tensor) -> jax.Array:
-    """A `lendable` tensor's own memory, for good and in no order.
+    """A `lendable` tensor's own memory, for good and with no wait.
 
     A program reads that memory when it runs, and so sees later writes. Nothing else may read the array, since JAX would
     remember its value on the host.
     """
-    return jax.dlpack.from_dlpack(_Loan(tensor, ordered=False), copy=False)
+    return jax.dlpack.from_dlpack(_Loan(tensor, waits=False), copy=False)
 
 
 @contextlib.contextmanager

@@ -175,7 +175,7 @@ class _Crossing:
             arrays = [*self._stage(inputs.named)]
             *others, main = [dlpack.lendable(operand(inputs.named)) for operand in self.lent]
             # Every copy is queued by now, and a program starts only once all its inputs are ready.
-            arrays += [*(dlpack.to_jax(x, ordered=False) for x in others), dlpack.to_jax(main)]
+            arrays += [*(dlpack.to_jax(x, waits=False) for x in others), dlpack.to_jax(main)]
             with dlpack.borrowed(self.program(*arrays), self.device) as borrowed:
                 return self.unpack(borrowed)
 

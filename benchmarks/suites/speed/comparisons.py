@@ -233,7 +233,7 @@ def torch_speech(batch: int, graphed: bool) -> Comparison:
 
     def frame(call: Call) -> Call:
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # See docs/pytorch.md.
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # See docs/how-to/pytorch.md.
             tokens = [call(i) for i in range(15)]
         return functools.partial(lambda _, alive: graph.replay(), alive=(tokens, call))
 

@@ -50,7 +50,10 @@ SUITES = {
         "The samplers of vLLM and Qwen3-TTS, with the plug-in and without.", "suites.plug_ins", ("torch",)
     ),
     "vllm_engine": Suite(
-        "Whole decode steps of vLLM, with the plug-in and without. GPU.", "vllm_engine", ("vllm",), _JAX_ON_THE_CPU
+        "Whole decode steps of vLLM, with the plug-in and without. GPU.",
+        "suites.vllm_engine",
+        ("vllm",),
+        _JAX_ON_THE_CPU,
     ),
     "xla_path": Suite("The XLA implementation, beside another checkout's.", "suites.xla_path", (), _SHARED_CARD),
     "startup": Suite("The first call of a shape, with empty caches and full ones.", "suites.startup", (), _SHARED_CARD),

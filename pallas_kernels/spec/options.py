@@ -17,7 +17,11 @@ UNLIMITED = 2**31 - 1  # The k of a row without top-k.
 
 
 class Status(enum.IntFlag):
-    """What was wrong with a row. Results hold these flags as int32."""
+    """What was wrong with a row. Results hold these flags as int32.
+
+    >>> jsampler.Status(3).name
+    'NON_FINITE|EMPTY'
+    """
 
     OK = 0
     NON_FINITE = 1

@@ -8,11 +8,12 @@ import sys
 
 import numpy as np
 import pytest
-import torch
 
 import jsampler
-import jsampler.torch as jt
 from tests.cases import capture, thorough
+
+torch = pytest.importorskip("torch")
+jt = pytest.importorskip("jsampler.torch")
 
 VOCAB = 40
 

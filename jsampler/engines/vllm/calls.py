@@ -86,7 +86,7 @@ class Calls:
         **static: Any,
     ) -> None:
         static |= {"implementation": settings.implementation, "noise_dtype": settings.noise_dtype}
-        listing = {"num_logprobs": min(LISTED, layout.width), "logprobs_mode": settings.logprobs_mode}
+        listing: dict[str, Any] = {"num_logprobs": min(LISTED, layout.width), "logprobs_mode": settings.logprobs_mode}
         plain, adjusted = slots.plain(), slots.adjusted(layout.width)
 
         def prepare(tables: dict[str, Any], layout: Layout, **options: Any) -> tuple[Prepared, dict[str, Any]]:

@@ -51,7 +51,7 @@ class Screen:
     @torch.inference_mode()
     def __init__(self, runner: Any, pool: Any) -> None:
         self._sampler: Sampler = runner.sampler
-        self._head = getattr(getattr(runner.model, "language_model", runner.model), "lm_head", None)
+        self._head: Any = getattr(getattr(runner.model, "language_model", runner.model), "lm_head", None)
         if obstacle := _obstacle(runner, self._head):
             raise _refuse(obstacle)
         self._width, self._dtype = self._check_product(runner.model_state.compute_sample_logits)
@@ -64,7 +64,8 @@ class Screen:
         logger.info(
             "jsampler screens steps of up to %d requests, with an int8 layer of %d MiB.", MOST_REQUESTS, size >> 20
         )
-        self._is_stale, self._operands = False, {}
+        self._is_stale = False
+        self._operands: dict[int, dict[str, Any]] = {}
         self._sampler.companions.append(self)
 
     def _weights(self) -> tuple[Tensor, Tensor | None]:

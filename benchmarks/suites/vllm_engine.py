@@ -1,6 +1,6 @@
 """Times whole decode steps of vLLM on a GPU, with the plug-in and without, in one engine.
 
-    python -m benchmarks.vllm_engine --model=Qwen/Qwen3-8B --screen
+    python -m benchmarks vllm_engine --model=Qwen/Qwen3-8B --screen
 
 The sides take turns on the same running requests, so that drift and the length of the text touch them alike.
 """
@@ -10,7 +10,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
-import importlib.util
 import json
 import os
 import pathlib
@@ -22,7 +21,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import filelock
-from absl import app, flags
+from absl import flags
 
 from benchmarks import reporting
 
@@ -71,11 +70,13 @@ class Engine:
 
     def __init__(self) -> None:
         os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
-        os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", JAX_PLATFORMS="cpu")
+        os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
         import vllm
 
         self._folder, is_random = tempfile.TemporaryDirectory(), _MODEL.value in _SHAPES
-        options = _random_qwen(_MODEL.value, self._folder.name) if is_random else {"model": _MODEL.value}
+        options: dict[str, Any] = (
+            _random_qwen(_MODEL.value, self._folder.name) if is_random else {"model": _MODEL.value}
+        )
         options |= {
             "max_model_len": 1024,
             "max_num_seqs": max(map(int, _BATCHES.value)),
@@ -181,8 +182,6 @@ def _step_times(engine: Engine, cases: list[tuple[str, int]]) -> dict[tuple[str,
 
 
 def main(_: list[str]) -> None:
-    if not importlib.util.find_spec("vllm"):
-        raise app.UsageError("this benchmark needs vLLM, and a GPU")
     engine = Engine()
     cases = [(kind, int(batch)) for batch in _BATCHES.value for kind in _KINDS.value]
     with filelock.FileLock(_LOCK.value) if _LOCK.value else contextlib.nullcontext():
@@ -198,7 +197,3 @@ def main(_: list[str]) -> None:
                 row["against stock's greedy step"] = f"{greedy['vLLM'] / ours:.3f}"
         rows.append(row | {"longest first step, ms": longest.get((kind, batch)) and 1e3 * longest[kind, batch]})
     reporting.report(rows)
-
-
-if __name__ == "__main__":
-    app.run(main)

@@ -46,8 +46,8 @@ _KINDS = flags.DEFINE_multi_enum("request", list(_REQUESTS), list(_REQUESTS), "T
 _BATCHES = flags.DEFINE_list("batch_sizes", ["1", "32", "256"], "Requests in a step.")
 _SCREEN = flags.DEFINE_bool("screen", False, "Also times the screen of the output layer.")
 _PLUG_IN = flags.DEFINE_bool("plug_in", True, "Without it, the engine is stock vLLM, for its own longest steps.")
-_ROUNDS = flags.DEFINE_integer("rounds", 5, "Timings of each case. The figure is their median.")
-_STEPS = flags.DEFINE_integer("steps", 20, "Steps in a timing.")
+_ROUNDS = flags.DEFINE_integer("rounds", 5, "Sets of new requests. Each side has four timings on a set.")
+_STEPS = flags.DEFINE_integer("steps", 8, "Steps in a timing.")
 _ENGINE_ARGS = flags.DEFINE_string("engine_args", "{}", "More arguments of vllm.LLM, as JSON.")
 _LOCK = flags.DEFINE_string("lock", None, "A file. Runs that share it start side by side, and take turns to be timed.")
 
@@ -166,7 +166,7 @@ def _longest_first_steps(engine: Engine, cases: list[tuple[str, int]]) -> dict[t
 
 
 def _step_times(engine: Engine, cases: list[tuple[str, int]]) -> dict[tuple[str, int], dict[str, float]]:
-    """The median seconds of a step, for each case and side."""
+    """The seconds of a step, for each case and side: the median of many short timings, since a host is noisy."""
     times: dict[tuple[str, int], dict[str, list[float]]] = {case: collections.defaultdict(list) for case in cases}
     for turn in reporting.progress(range(_ROUNDS.value), "rounds"):
         for case in cases:
@@ -174,7 +174,7 @@ def _step_times(engine: Engine, cases: list[tuple[str, int]]) -> dict[tuple[str,
             engine.use(sides[0])  # The plug-in must see the requests arrive.
             with engine.serving(*case):
                 engine.run(_SETTLING_STEPS)
-                for side in sides[turn % len(sides) :] + sides[: turn % len(sides)]:
+                for side in 4 * (sides[turn % len(sides) :] + sides[: turn % len(sides)]):
                     engine.use(side)
                     engine.run(_SETTLING_STEPS)
                     times[case][side].append(statistics.fmean(engine.run(_STEPS.value)))

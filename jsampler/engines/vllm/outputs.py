@@ -29,13 +29,17 @@ class Listing:
     def from_kernel(self, listed: Logprobs[Tensor], logits: Tensor) -> LogprobsTensors:
         """Raw logprobs that the kernel has not listed are the `logits`, less what it took from the top one."""
         ids, values, ranks = listed
-        if self._count < ids.shape[1] and not self._named:
-            columns = self._count + 1
-            return LogprobsTensors(ids[:, :columns].contiguous(), values[:, :columns].contiguous(), ranks)
-        ids = ids.clamp(min=0)  # A row that emitted no token has -1.
-        shift = logits.gather(1, ids[:, 1:2]) - values[:, 1:2]
-        top = ids[:, 1 : self._count + 1] if self._count < ids.shape[1] else self._top(logits)
-        return self._list(logits, shift, ids[:, :1], top, ranks)
+        if self._count >= ids.shape[1]:
+            ids = ids.clamp(min=0)  # A row that emitted no token has -1.
+            shift = logits.gather(1, ids[:, 1:2]) - values[:, 1:2]
+            return self._list(logits, shift, ids[:, :1], self._top(logits), ranks)
+        shape = (ids.shape[0], max(self._count, self._named) + 1)
+        out, named = LogprobsTensors(ids.new_empty(shape), values.new_empty(shape), ranks), self._names.token_ids.gpu
+        triton_kernels.list_logprobs[shape[:1]](
+            ids, values, ids.stride(0), self._count, logits, logits.stride(0), logits.shape[1], self._slots, named,
+            self._names.num_token_ids.gpu, out.logprob_token_ids, out.logprobs, shape[1], named.shape[1], num_warps=1,
+        )  # fmt: skip
+        return out
 
     def from_scores(self, scores: Tensor, tokens: Tensor) -> LogprobsTensors:
         """For a step that was handed back. `scores` are the logits that the mode speaks of."""

@@ -173,6 +173,33 @@ def constrain(
     )  # fmt: skip
 
 
+@_kernel
+def list_logprobs(
+    top_ids, top_values, top_stride, count, logits, logits_stride, width, slots, named_ids, num_named, ids, values,
+    columns, MOST_NAMED: tl.constexpr,
+):  # fmt: skip
+    """Lists a row's token, and then its request's named ids, or else the first `count` of its top tokens."""
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, 2 * MOST_NAMED)
+    top_ids, top_values, logits = (
+        top_ids + row * top_stride,
+        top_values + row * top_stride,
+        logits + row * logits_stride,
+    )
+    slot = tl.load(slots + row).to(tl.int64)
+    named = tl.load(num_named + slot)
+    is_top = column <= tl.where(named > 0, 0, count)
+    token = tl.load(top_ids + column, is_top, 0)
+    value = tl.load(top_values + column, is_top, float("-inf"))
+
+    is_named = (column > 0) & (column <= named)
+    named_token = tl.load(named_ids + slot * MOST_NAMED + column - 1, is_named, 0)
+    best = tl.maximum(tl.load(top_ids + 1), 0)  # A row that emitted no token has -1.
+    shift = tl.load(logits + best).to(tl.float32) - tl.load(top_values + 1)
+    logit = tl.load(logits + named_token, is_named & (named_token < width), float("-inf")).to(tl.float32)
+    tl.store(ids + row * columns + column, tl.where(is_named, named_token, token), column < columns)
+    tl.store(values + row * columns + column, tl.where(is_named, logit - shift, value), column < columns)
+
+
 @triton.jit
 def _count_bits(word):
     word = word - ((word >> 1) & 0x55555555)

@@ -11,7 +11,7 @@ import transformers
 
 import jsampler.torch as jt
 
-PARAMS = jt.SamplingParams(temperature=0.7, top_p=0.9)
+PARAMS = jt.SamplingParams(temperature=1.0, top_p=0.95)
 MAX_KEPT = 64
 Rollouts = dict[str, torch.Tensor]
 
@@ -37,22 +37,22 @@ def train(model: Any, rollouts: Rollouts, rewards: torch.Tensor, steps: int) -> 
     """Clipped policy-gradient steps. Yields what each saw before its update."""
     tokens, old = rollouts["tokens"], rollouts["logprobs"]
     kept, text = jt.KeptIds(rollouts["kept_ids"], rollouts["kept_count"]), torch.cat([rollouts["prompts"], tokens], 1)
-    usable, advantage = kept.count <= MAX_KEPT, ((rewards - rewards.mean()) / (rewards.std() + 1e-6))[:, None]
+    advantage = ((rewards - rewards.mean()) / (rewards.std() + 1e-6))[:, None]
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-6)
     for _ in range(steps):
         hidden = model.base_model(text[:, :-1]).last_hidden_state[:, -tokens.shape[1] :]
         new, entropy = jt.kept_logprobs(hidden, model.lm_head.weight, tokens, kept, PARAMS, return_entropy=True)
-        ratio = torch.where(usable, new - old, 0).exp()  # An overflow is NaN, so it goes by `where`, not by a product.
-        gain = torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)[usable].mean()
+        ratio = (new - old).exp()
+        gain = torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage).mean()
         with torch.no_grad():  # What a trainer gets that knows the temperature, but not the kept set.
             untruncated = jt.token_logprobs(
                 model.lm_head(hidden), tokens, jt.SamplingParams(PARAMS.temperature), logprobs_mode="processed_logprobs"
             )
         yield {
-            "ratio": ratio[usable].mean().item(),
+            "ratio": ratio.mean().item(),
             "farthest from 1": (ratio - 1).abs().max().item(),
-            "ratio without the kept set": (untruncated - old).exp()[usable].mean().item(),
-            "entropy": entropy[usable].mean().item(),
+            "ratio without the kept set": (untruncated - old).exp().mean().item(),
+            "entropy": entropy.mean().item(),
             "gain": gain.item(),
         }
         optimizer.zero_grad()

@@ -44,12 +44,11 @@ class Rollout:
     def expected(self, by_logprob, by_entropy):
         """The logprobs, the entropy, and the gradients in the hidden states and the weights."""
         hidden, weight, temperature = self.hidden.astype("f8"), self.weight.astype("f8"), self.params.temperature
-        flags = np.asarray(jsampler.unpack_mask(self.bits, len(weight))) & ~self.overflowed[..., None]
+        flags = np.asarray(jsampler.unpack_mask(self.bits, len(weight)))
         z = np.where(flags, hidden @ weight.T / temperature[..., None], -np.inf)
         dense = Dense(z, temperature, self.tokens[..., None])
         gradient = dense.gradient(by_logprob[..., None], by_entropy)
-        scores = [np.where(self.overflowed, np.nan, x) for x in (dense.logprobs[..., 0], dense.entropy)]
-        return *scores, gradient @ weight, np.einsum("btv,bth->vh", gradient, hidden)
+        return dense.logprobs[..., 0], dense.entropy, gradient @ weight, np.einsum("btv,bth->vh", gradient, hidden)
 
 
 @functools.cache

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from absl import flags
 
 import jsampler
@@ -77,18 +78,37 @@ def from_logits() -> Iterator[Side]:
         yield _in_torch(case, "torch.compile", lambda x: compiled(x, ids), x)
 
 
-def from_hidden() -> Iterator[Side]:
-    """Every set is full, and its ids are spread evenly, so that no row of the weights waits in a cache."""
-    case, rows, vocab, keys = (
-        "gradients of kept_logprobs",
-        _ROWS.value,
-        _VOCAB.value,
-        jax.random.split(jax.random.key(0), 3),
-    )
+def _counts(overflowed: float) -> jax.Array:
+    """Sets that fill their ids, and a share of them with 65 to 8,192 tokens, evenly on a log scale."""
+    rng = np.random.default_rng(0)
+    large = np.geomspace(_KEPT + 1, min(8192, _VOCAB.value), _ROWS.value).astype(np.int32)
+    return jnp.asarray(np.where(rng.random(_ROWS.value) < overflowed, rng.permutation(large), _KEPT))
+
+
+def with_ids(overflowed: float) -> Iterator[Side]:
+    """Their baseline is that of `from_logits`."""
+    case = f"gradient of token_logprobs with ids, {overflowed:.0%} overflowed"
+    some = cases.host_rows("zipf", _VOCAB.value)
+    logits = jnp.asarray(some, jnp.bfloat16)[jnp.arange(_ROWS.value) % len(some)]
+    kept = jsampler.KeptIds(jax.lax.top_k(logits, _KEPT)[1], _counts(overflowed))
+    tokens = kept.ids[:, 0]
+    ours = _with_gradient(lambda x, kept: jsampler.token_logprobs(x, tokens, _PARAMS, kept=kept), 1)
+    yield _in_jax(case, "jsampler", ours, logits, kept)
+    if peers.gpu_peer("torch"):
+        import jsampler.torch as jt
+
+        x, chosen, listed = peers.tensors(logits).requires_grad_(), peers.tensors(tokens).long(), peers.tensors(kept)
+        yield _in_torch(case, "jsampler.torch", lambda x: jt.token_logprobs(x, chosen, _PARAMS, kept=listed), x)
+
+
+def from_hidden(overflowed: float) -> Iterator[Side]:
+    """The ids of a set are spread evenly, so that no row of the weights waits in a cache."""
+    case = f"gradients of kept_logprobs, {overflowed:.0%} overflowed"
+    rows, vocab, keys = _ROWS.value, _VOCAB.value, jax.random.split(jax.random.key(0), 3)
     hidden = jax.random.normal(keys[0], (rows, _HIDDEN.value), "bfloat16")
     weight = 0.02 * jax.random.normal(keys[1], (vocab, _HIDDEN.value), "bfloat16")
     ids = jax.random.randint(keys[2], (rows, _KEPT), 0, vocab // _KEPT) + jnp.arange(_KEPT) * (vocab // _KEPT)
-    kept, tokens = jsampler.KeptIds(ids, jnp.full(rows, _KEPT)), ids[:, 0]
+    kept, tokens = jsampler.KeptIds(ids, _counts(overflowed)), ids[:, 0]
     ours = functools.partial(jsampler.kept_logprobs, params=_PARAMS)
     yield _in_jax(case, "jsampler", _with_gradient(ours, 2), hidden, weight, tokens, kept)
     yield _in_jax(case, "jitted JAX", _with_gradient(lambda h, w, t: _plain(h @ w.T, t), 2), hidden, weight, tokens)
@@ -110,9 +130,10 @@ def rollout() -> Iterator[Side]:
 
 
 def main(_: list[str]) -> None:
+    replays = [sides(share) for sides in (with_ids, from_hidden) for share in (0, 0.4)]
     rows = (
         {"case": case, "by": name, "MiB": size / 2**20, **timing.columns(call, _CALLS.value)}
-        for sides in (from_logits, from_hidden, rollout)
-        for case, name, call, size in sides()
+        for sides in (from_logits(), *replays, rollout())
+        for case, name, call, size in sides
     )
     reporting.report(reporting.collect(rows))

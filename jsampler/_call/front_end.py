@@ -38,9 +38,11 @@ class FrontEnd(abc.ABC):
 
     Attributes:
       package: the module whose `History` it takes.
+      any_key: for a call whose token nobody reads.
     """
 
     package: str
+    any_key: Any
 
     def call(self, operation: Operation, given: Arguments, options: Arguments) -> Results[Any]:
         return self.execute(operation, self.gather(given, options), options)

@@ -35,7 +35,7 @@ def _jitted(function: Callable[..., Any], static: tuple[Any, ...], names: tuple[
 class InJax(FrontEnd):
     """Host values stay in NumPy until the call."""
 
-    package = "jsampler"
+    package, any_key = "jsampler", np.zeros(2, np.uint32)
     integers = staticmethod(host.integers)
     array = staticmethod(host.array)
     reshaped = staticmethod(buckets.reshaped)

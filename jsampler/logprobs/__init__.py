@@ -10,8 +10,8 @@ from jsampler._call.types import AxisName, Bias, Floats, Implementation, Integer
 from jsampler._jax.front_end import IN_JAX
 from jsampler.history import History
 from jsampler.logprobs import op
-from jsampler.logprobs.kept_product import kept_product
-from jsampler.logprobs.op import Scores
+from jsampler.logprobs.kept_product import kept_products
+from jsampler.logprobs.op import IdLists, Scores
 from jsampler.params import DEFAULT_PARAMS, SamplingParams
 from jsampler.results import KeptIds
 from pallas_kernels.spec.operands import Operands
@@ -22,7 +22,7 @@ def token_logprobs(
     tokens: Annotated[Integers, "*B, or *B n"],
     params: SamplingParams = DEFAULT_PARAMS,
     *,
-    kept: Mask | KeptIds[Any] | None = None,
+    kept: Mask | KeptIds[Any] | IdLists | None = None,
     vocab_size: int | None = None,
     history: History | None = None,
     bias: Bias | None = None,
@@ -36,8 +36,8 @@ def token_logprobs(
 ) -> Scores:
     """The logprobs of `tokens` (`[...]`, or `[..., n]` chosen ids) under the distribution that `sample` draws from.
 
-    A token outside the kept set or the vocabulary has -inf and no gradient. A row whose ids overflowed has NaN and no
-    gradient. A row with a NaN logit or a bad parameter has NaN for its values and its gradient. This runs in XLA.
+    A negative token is padding, and has 0. Any other token outside the kept set or the vocabulary has -inf. Neither has
+    a gradient. A row with a NaN logit or a bad parameter has NaN for its values and its gradient. This runs in XLA.
 
     >>> params = jsampler.SamplingParams(top_k=2)
     >>> logprobs = jsampler.token_logprobs(jnp.zeros(4), [0, 3], params, logprobs_mode="processed_logprobs")
@@ -48,8 +48,9 @@ def token_logprobs(
       logits: `[..., V]`.
       tokens: `[...]`, or `[..., n]` chosen ids.
       params: those of the rollout.
-      kept: `sample`'s kept set, as bits or as `KeptIds`. It takes the place of min-p, top-k and top-p, so an unchanged
-        policy has an importance ratio of 1, and a changed one cannot drop the token that was drawn.
+      kept: `sample`'s kept set, as bits, `KeptIds` or lists of ids. It takes the place of min-p, top-k and top-p, so
+        an unchanged policy has an importance ratio of 1, and a changed one cannot drop the token that was drawn. A set
+        that overflowed is replayed as the row's top `count` tokens and its first scored one.
       logprobs_mode: that of the rollout, for the result to be what the rollout reported. Only the "processed" modes
         truncate or use `kept`. It is required with `params` and no `kept`; otherwise None stands for
         "processed_logprobs".
@@ -61,12 +62,11 @@ def token_logprobs(
     """
     if implementation in ("pallas", "interpret"):
         raise ValueError(f"implementation={implementation!r} cannot run: token_logprobs has no kernel in JAX")
-    implementation = implementation or "xla"
     has_params = params is not DEFAULT_PARAMS
     given = dict(logits=logits, tokens=tokens, params=params, kept=kept, history=history, bias=bias, mask=mask)
     return op.token_logprobs(
-        IN_JAX, given, has_params, vocab_size=vocab_size, order=order, logprobs_mode=logprobs_mode,
-        return_entropy=return_entropy, truncate=truncate, implementation=implementation,
+        IN_JAX, given, has_params, implementation, vocab_size=vocab_size, order=order, logprobs_mode=logprobs_mode,
+        return_entropy=return_entropy, truncate=truncate, implementation=implementation or "xla",
         vocab_axis_name=vocab_axis_name,
     )  # fmt: skip
 
@@ -75,15 +75,17 @@ def kept_logprobs(
     hidden: Annotated[Floats, "*B H"],
     weight: Annotated[Floats, "V H"],
     tokens: Annotated[Integers, "*B, or *B n"],
-    kept: KeptIds[Any],
+    kept: KeptIds[Any] | IdLists,
     params: SamplingParams = DEFAULT_PARAMS,
     *,
+    bias: Annotated[Floats, "V"] | None = None,
     return_entropy: bool = False,
     implementation: Implementation = None,
 ) -> Scores:
-    """`token_logprobs(hidden @ weight.T, tokens, params, kept=kept)`, reading only the kept rows of `weight`.
+    """`token_logprobs(hidden @ weight.T + bias, tokens, params, kept=kept)`, reading only the kept rows of `weight`.
 
-    Its sums are in float32, and it is differentiable in reverse mode.
+    It computes every logit only where a set overflowed. Its sums are in float32, and it is differentiable in reverse
+    mode.
 
     >>> kept = jsampler.KeptIds(ids=jnp.array([3, 1, -1]), count=jnp.array(2))
     >>> float(jnp.exp(jsampler.kept_logprobs(jnp.zeros(8), jnp.ones((4, 8)), 3, kept)))
@@ -93,8 +95,9 @@ def kept_logprobs(
       hidden: `[..., H]`.
       weight: the output layer, `[V, H]`.
       tokens: `[...]`, or `[..., n]` chosen ids.
-      kept: what the rollout's `max_kept` returned.
+      kept: what the rollout's `max_kept` returned, or lists of ids.
       params: those of the rollout.
+      bias: the layer's own, `[V]`.
       return_entropy: whether to return each row's entropy too.
       implementation: that of the product, with the values that `sample` takes.
 
@@ -102,6 +105,7 @@ def kept_logprobs(
       Logprobs in the shape of `tokens` or, with `return_entropy`, those and the entropy.
     """
     hidden, weight = host.operand(Operands.logits, hidden, "hidden"), host.operand(Operands.logits, weight, "weight")
-    product = functools.partial(kept_product, implementation, hidden, weight)
-    given = dict(tokens=tokens, kept=kept, params=params)
-    return op.kept_logprobs(IN_JAX, product, hidden, weight, given, return_entropy=return_entropy, implementation="xla")
+    bias = None if bias is None else host.operand(Operands.logits, bias, "bias")
+    products = functools.partial(kept_products, implementation, hidden, weight, bias)
+    layer, given = dict(hidden=hidden, weight=weight, bias=bias), dict(tokens=tokens, kept=kept, params=params)
+    return op.kept_logprobs(IN_JAX, products, layer, given, return_entropy=return_entropy, implementation="xla")

@@ -16,7 +16,8 @@ from jsampler._call.host import standard_promotion
 from jsampler._call.types import Array, Implementation
 from jsampler._jax import sharding
 from jsampler._jax.launching import Arrays, either, launch
-from jsampler.logprobs import xla_product
+from jsampler.logprobs import whole_rows, xla_product
+from jsampler.logprobs.op import Overflow
 from jsampler.sampling.backend import backend_for
 from pallas_kernels.output_layer.kept_product import logits_kernels, sum_planner
 
@@ -55,28 +56,43 @@ _product.defvjp(
 )
 
 
-def kept_product(implementation: Implementation, hidden: Array, weight: Array, ids: Array) -> jax.Array:
-    """`hidden @ weight.T` at `ids` `[..., N]`, summed in float32 or wider, and -inf where an id is -1."""
+def kept_products(
+    implementation: Implementation,
+    hidden: Array,
+    weight: Array,
+    bias: Array | None,
+    ids: Array,
+    overflow: Overflow | None,
+) -> tuple[jax.Array, Any]:
+    """The `op.Products` of a layer, summed in float32 or wider."""
     if any(map(sharding.is_split, (hidden, weight, ids))):  # The compiler can split XLA's form, but not the kernels.
         if implementation in ("pallas", "interpret"):
             raise ValueError(f"implementation={implementation!r} cannot run: the kernels need shard_map on a mesh")
         implementation = implementation or "xla"
     logits, traced = Spec(ids.shape, xla_product.sum_type(hidden, weight)), host.is_traced((hidden, weight, ids))
     backend = backend_for(logits, implementation if ids.size else "xla", hidden if traced else weight, traced)
-    return _on_backend(backend, hidden, weight, ids)
+    return _on_backend(backend, implementation, hidden, weight, bias, ids, overflow)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=(0, 1))
 @standard_promotion()
-def _on_backend(backend: Backend[Any], hidden: jax.Array, weight: jax.Array, ids: jax.Array) -> jax.Array:
+def _on_backend(backend: Backend[Any], implementation: Implementation, *arrays: Any) -> tuple[jax.Array, Any]:
+    def products(hidden: jax.Array, weight: jax.Array, bias: Any, ids: jax.Array, overflow: Any) -> tuple[Any, Any]:
+        scores = None
+        if overflow is not None:
+            scores, weight = whole_rows.scores(implementation, hidden, weight, bias, overflow)
+        logits = _product(backend, hidden, weight, ids)
+        logits = logits if bias is None else logits + bias.astype(logits.dtype)[ids]
+        return jnp.where(ids >= 0, logits, -jnp.inf), scores
+
     # Inside `shard_map`, a gradient must vary over the same axes as its argument.
-    varying = [jax.typeof(x).manual_axis_type.varying for x in (hidden, weight, ids)]
-    arrays = [
-        jax.lax.pcast(x, tuple(frozenset().union(*varying) - own), to="varying")
-        for x, own in zip((hidden, weight, ids), varying, strict=True)
-    ]
-    layout, product = jax.typeof(hidden).sharding, functools.partial(_product, backend)
-    if layout.mesh.explicit_axes:  # The compiler knows how to split a gather and a scatter.
-        by_token = jax.NamedSharding(layout.mesh, jax.P(*layout.spec[:-1], None))
-        product = jax.sharding.auto_axes(product, axes=layout.mesh.explicit_axes, out_sharding=by_token)
-    return jnp.where(ids >= 0, product(*arrays), -jnp.inf)
+    varying = frozenset().union(*[jax.typeof(x).manual_axis_type.varying for x in jax.tree.leaves(arrays)])
+    arrays = jax.tree.map(
+        lambda x: jax.lax.pcast(x, tuple(varying - jax.typeof(x).manual_axis_type.varying), to="varying"), arrays
+    )
+    layout = jax.typeof(arrays[0]).sharding
+    if not layout.mesh.explicit_axes:
+        return products(*arrays)
+    by_token = jax.NamedSharding(layout.mesh, jax.P(*layout.spec[:-1], None))
+    # The compiler knows how to split a gather and a scatter.
+    return jax.sharding.auto_axes(products, axes=layout.mesh.explicit_axes, out_sharding=by_token)(*arrays)

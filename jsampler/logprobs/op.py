@@ -3,17 +3,35 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Annotated, Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, NamedTuple, TypeAlias
 
-from jsampler._arrays import rows, updates
 from jsampler._arrays.libraries import array_namespace, dtype_name
 from jsampler._call.description import Call, Operation, Shape
 from jsampler._call.front_end import Arguments, FrontEnd
-from jsampler.logprobs import xla
+from jsampler.logprobs import kept_sets, xla
+from jsampler.results import KeptIds
 from pallas_kernels.launches.token_logprobs import MAX_CHOSEN, plan_token_logprobs
+from pallas_kernels.spec.operands import Operands
 
 Scores: TypeAlias = Annotated[Any, "logprobs *B or *B n, or a tuple of them and the entropy *B"]
+IdLists: TypeAlias = Annotated[Sequence[Any], "for each of *B, a list of ids, or None for every token"]
+
+MOST_LOGITS = 2**26  # That `kept_logprobs` holds at a time, for the rows whose sets overflowed.
+
+
+class Overflow(NamedTuple):
+    """What scoring a whole row takes, for each row of a batch. `sizes` is 0 where the set did not overflow."""
+
+    sizes: Annotated[Any, "*B"]
+    tokens: Annotated[Any, "*B n"]
+    temperature: Annotated[Any, "*B"]
+    soft_cap: Annotated[Any, "*B, or None"]
+
+
+# From ids `[..., N]` to their logits, which are -inf for the id -1. If it is given an `Overflow`, it also gives those
+# rows' logprobs `[..., n]` and entropy `[..., 1]`.
+Products: TypeAlias = Callable[[Any, Overflow | None], tuple[Any, Any]]
 
 
 def _kernel_obstacle(call: Call) -> str | None:
@@ -51,91 +69,128 @@ def _default_mode(has_params: bool, kept: Any) -> str:
     return "processed_logprobs"
 
 
-def token_logprobs(front: FrontEnd, given: Arguments, has_params: bool, **options: Any) -> Scores:
+def operands(front: FrontEnd, given: Arguments, ranked_by: str | None, options: Arguments) -> Operands[Any]:
+    """Of `TOKEN_LOGPROBS`. `ranked_by` is the implementation that finds the top tokens where a set overflowed."""
+    kept, given["kept"] = given["kept"], None
+    inputs = front.gather(given, options)
+    if kept is None or not inputs.logits.ndim:
+        return inputs
+    front, batch = front.beside(inputs.logits), tuple(inputs.logits.shape[:-1])
+    width = inputs.logits.shape[-1] * front.vocab_shards(inputs, options)
+    if not kept_sets.has_ids(kept, options.get("vocab_size") or width, width):
+        inputs.named.update(front.converted({"kept": kept}))
+    elif options["logprobs_mode"] in ("processed_logprobs", "processed_logits"):
+        ranking = {name: options[name] for name in ("vocab_size", "vocab_axis_name") if name in options}
+        tokens = _tokens(front, inputs.tokens, batch)
+        bits = kept_sets.as_bits(front, kept, inputs, tokens, width, {**ranking, "implementation": ranked_by})
+        inputs.named["kept"] = bits
+    return inputs
+
+
+def token_logprobs(
+    front: FrontEnd, given: Arguments, has_params: bool, ranked_by: str | None, **options: Any
+) -> Scores:
     if options["logprobs_mode"] is None:
         options["logprobs_mode"] = _default_mode(has_params, given["kept"])
-    listed = given.pop("kept") if _is_listed(given["kept"]) else None
-    inputs, overflowed = front.gather(given, options), None
-    logits = inputs.logits
-    if listed is not None and logits.ndim and options["logprobs_mode"] in ("processed_logprobs", "processed_logits"):
-        front, width = front.beside(logits), logits.shape[-1] * front.vocab_shards(inputs, options)
-        members, overflowed = _members(front, listed, tuple(logits.shape[:-1]), width)
-        inputs.named["kept"] = front.run(_as_bits, (width,), (), members=members)
+    inputs = operands(front, given, ranked_by, options)
     results = front.execute(TOKEN_LOGPROBS, inputs, options)
-    scores = (results.values, results.entropy) if options["return_entropy"] else results.values
-    return scores if overflowed is None else _without(front, overflowed, scores)
+    values = front.run(_zero_for_padding, (), (), tokens=inputs.tokens, values=results.values)
+    return (values, results.entropy) if options["return_entropy"] else values
 
 
-def kept_logprobs(
-    front: FrontEnd, product: Callable[[Any], Any], hidden: Any, weight: Any, given: Arguments, **options: Any
-) -> Scores:
-    """`product(ids)` gives the logits of `hidden` at `ids` `[..., N]`, and -inf where an id is -1."""
-    if not _is_listed(kept := given["kept"]):
-        raise TypeError(f"kept must be KeptIds, as max_kept returns it; got {type(kept).__name__}")
-    for name, x in (("hidden", hidden), ("weight", weight)):
-        if dtype_name(x) not in ("float32", "bfloat16", "float16", "float64"):
-            raise TypeError(f"{name} must be float32 or bfloat16 or float16 or float64, got {x.dtype}")
-    tokens = front.integers("tokens", given["tokens"])
-    _check_layer(tuple(hidden.shape), tuple(weight.shape), tuple(tokens.shape))
-    members, overflowed = _members(front, kept, tuple(hidden.shape[:-1]), len(weight))
+def _zero_for_padding(tokens: Any, values: Any) -> Any:
+    """So that a product with a mask is not NaN. A bad row stays NaN, as its gradient does."""
+    is_padding = tokens < 0 if "uint" not in dtype_name(tokens) else False
+    return array_namespace(values).where((values == -math.inf) & is_padding, 0, values)
+
+
+def whole_rows(logits: Any, rows: Overflow, params: Callable[..., Any]) -> tuple[Arguments, Arguments]:
+    """The arguments and the options with which `token_logprobs` scores `rows`. `params` makes `SamplingParams`."""
+    no_ids = KeptIds(array_namespace(logits).full_like(rows.sizes[:, None], -1), rows.sizes)
+    given = dict(
+        logits=logits, tokens=rows.tokens, kept=no_ids, params=params(rows.temperature, soft_cap=rows.soft_cap)
+    )
+    return given, dict(logprobs_mode="processed_logprobs", return_entropy=True, truncate=False)
+
+
+def in_parts(gradient: Any, like: Any) -> list[Any]:
+    """`gradient` as a sum of arrays in the type of `like`, for the tensor cores. A 16-bit type takes two."""
+    xp = array_namespace(gradient)
+    high = xp.astype(gradient, like.dtype)
+    if like.dtype.itemsize > 2:
+        return [high]
+    return [high, xp.astype(gradient - xp.astype(high, gradient.dtype), like.dtype)]
+
+
+def kept_logprobs(front: FrontEnd, products: Products, layer: Arguments, given: Arguments, **options: Any) -> Scores:
+    """`layer` has the `hidden`, `weight` and `bias` that `products` reads."""
+    if not isinstance(kept := given["kept"], tuple | list):
+        raise TypeError(f"kept must be KeptIds, as max_kept returns it, or lists of ids; got {type(kept).__name__}")
+    _check_layer(**layer)
+    batch, params = tuple(layer["hidden"].shape[:-1]), front.parameters(given["params"])
+    tokens = _tokens(front, given["tokens"], batch)
+    members, sizes = kept_sets.members(front, kept, batch, len(layer["weight"]))
+    overflow = None
+    if math.prod(batch) and kept_sets.may_overflow(front, sizes):
+        temperature, cap = (_by_row(front, params, name, sizes) for name in ("temperature", "soft_cap"))
+        overflow = Overflow(sizes, tokens if tokens.ndim > len(batch) else tokens[..., None], temperature, cap)
+    logits, whole = products(members, overflow)
     places, is_member = front.run(_places, (), (), tokens=tokens, members=members)
-    among_members = {"logits": product(members), "tokens": places, "params": given["params"], "kept": is_member}
-    scores = token_logprobs(front, among_members, True, logprobs_mode=None, truncate=True, **options)
-    return _without(front, overflowed, scores)
+    among_members = {"logits": logits, "tokens": places, "params": params, "kept": is_member}
+    scores = token_logprobs(front, among_members, True, None, logprobs_mode=None, truncate=True, **options)
+    if overflow is None:
+        return scores
+    listed = scores if options["return_entropy"] else (scores,)
+    merged = [front.run(_merged, (), (), sizes=sizes, listed=x, whole=y) for x, y in zip(listed, whole, strict=False)]
+    values = front.run(_zero_for_padding, (), (), tokens=tokens, values=merged[0])
+    return (values, merged[1]) if options["return_entropy"] else values
 
 
-def _is_listed(kept: Any) -> bool:
-    """Whether `kept` is `KeptIds`. Two arrays of different ranks cannot be flags or bits, so they count as one too."""
-    if not isinstance(kept, tuple | list) or len(kept) != 2:
-        return False
-    ranks = [getattr(x, "ndim", None) for x in kept]
-    return hasattr(kept, "ids") or (None not in ranks and ranks[0] != ranks[1])
+def _check_layer(hidden: Any, weight: Any, bias: Any) -> None:
+    for name, x in (("hidden", hidden), ("weight", weight), ("bias", bias)):
+        if x is not None and dtype_name(x) not in ("float32", "bfloat16", "float16", "float64"):
+            raise TypeError(f"{name} must be float32 or bfloat16 or float16 or float64, got {x.dtype}")
+    states, rows = tuple(hidden.shape), tuple(weight.shape)
+    if not states or len(rows) != 2 or rows[1] != states[-1] or 0 in rows:
+        raise ValueError(f"hidden and weight must have shapes [..., H] and [V, H], got {states} and {rows}")
+    if bias is not None and tuple(bias.shape) != rows[:1]:
+        raise ValueError(f"bias must have shape {rows[:1]}, an entry for each row of weight; got {tuple(bias.shape)}")
 
 
-def _check_layer(hidden: Shape, weight: Shape, tokens: Shape) -> None:
-    if not hidden or len(weight) != 2 or weight[1] != hidden[-1] or 0 in weight:
-        raise ValueError(f"hidden and weight must have shapes [..., H] and [V, H], got {hidden} and {weight}")
-    if hidden[:-1] not in (tokens, tokens[:-1]):
-        raise ValueError(f"tokens must have shape {hidden[:-1]}, or one more axis; got {tokens}")
+def _tokens(front: FrontEnd, given: Any, batch: Shape) -> Any:
+    tokens = front.integers("tokens", given)
+    if batch not in (tuple(tokens.shape), tuple(tokens.shape[:-1])):
+        raise ValueError(f"tokens must have shape {batch}, or one more axis; got {tuple(tokens.shape)}")
+    return tokens
 
 
-def _members(front: FrontEnd, kept: Any, batch: Shape, vocab: int) -> tuple[Any, Any]:
-    """Each member of the sets once, among -1, and which sets overflowed. Those have no members."""
-    ids, count = front.integers("kept ids", kept[0]), front.integers("kept count", kept[1])
-    if tuple(count.shape) != batch or tuple(ids.shape[:-1]) != batch or ids.ndim == len(batch) or ids.shape[-1] == 0:
-        wanted, found = ", ".join(map(str, (*batch, "N"))), f"{tuple(ids.shape)} and {tuple(count.shape)}"
-        raise ValueError(f"kept must have ids of shape ({wanted}) and a count of shape {batch}, got {found}")
-    return front.run(_distinct, (vocab,), (), ids=ids, count=count)
+def _by_row(front: FrontEnd, params: Any, name: str, like: Any) -> Any:
+    """A parameter, with a value for each entry of `like`. A tensor keeps its gradient."""
+    if (value := getattr(params, name)) is None:
+        return None
+    value = value if getattr(value, "requires_grad", False) else front.array(name, value)
+    if value.ndim > like.ndim or any(
+        a not in (1, b) for a, b in zip(value.shape[::-1], like.shape[::-1], strict=False)
+    ):
+        raise ValueError(f"{name} must have shape {tuple(like.shape)} or broadcast to it, got {tuple(value.shape)}")
+    return front.run(_spread, (), (), value=value, like=like)
 
 
-def _distinct(vocab: int, ids: Any, count: Any) -> tuple[Any, Any]:
-    xp = array_namespace(ids)
-    overflowed = count > ids.shape[-1]
-    is_member = (rows.arange(ids.shape[-1], ids) < count[..., None]) & ~overflowed[..., None]
-    ids = xp.sort(xp.where(is_member, rows.valid_ids(ids, vocab), -1), axis=-1)
-    previous = xp.concat([xp.full_like(ids[..., :1], -1), ids[..., :-1]], axis=-1)
-    return xp.where(ids == previous, -1, ids), overflowed
-
-
-def _as_bits(width: int, members: Any) -> Any:
-    word, bit = rows.word_and_bit(members)
-    return updates.add_at(updates.zeros((*members.shape[:-1], -(-width // 32)), members), word, bit)
+def _spread(value: Any, like: Any) -> Any:
+    xp = array_namespace(like)
+    return xp.astype(value, xp.float32) + xp.zeros_like(like, dtype=xp.float32)
 
 
 def _places(tokens: Any, members: Any) -> tuple[Any, Any]:
-    """Each token's place among the `members`, or -1; and which places hold a member."""
+    """Each token's place among the `members`, which is past their end if it has none; and which places hold one."""
     xp = array_namespace(members)
-    tokens = tokens[..., None]
-    is_at = (tokens == (members if tokens.ndim == members.ndim else members[..., None, :])) & (tokens >= 0)
-    return xp.where(xp.any(is_at, axis=-1), xp.argmax(xp.astype(is_at, xp.uint8), axis=-1), -1), members >= 0
+    is_at = tokens[..., None] == (members if tokens.ndim < members.ndim else members[..., None, :])
+    places = xp.where(xp.any(is_at, axis=-1), xp.argmax(xp.astype(is_at, xp.uint8), axis=-1), members.shape[-1])
+    return xp.where(tokens < 0, -1, places), members >= 0
 
 
-def _without(front: FrontEnd, overflowed: Any, scores: Scores) -> Scores:
-    """`scores`, with NaN in the rows that `overflowed`."""
-    if isinstance(scores, tuple):
-        return tuple(_without(front, overflowed, x) for x in scores)
-    return front.run(_nan_in, (), (), flags=overflowed, scores=scores)
-
-
-def _nan_in(flags: Any, scores: Any) -> Any:
-    return array_namespace(scores).where(flags if scores.ndim == flags.ndim else flags[..., None], math.nan, scores)
+def _merged(sizes: Any, listed: Any, whole: Any) -> Any:
+    xp = array_namespace(listed)
+    if listed.ndim == sizes.ndim:
+        return xp.where(sizes > 0, whole[..., 0], listed)
+    return xp.where(sizes[..., None] > 0, whole, listed)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -129,6 +129,25 @@ def token_logprobs(
     return Results(gradient=pullback(tuple(c.astype(x.dtype) for c, x in cotangents if c is not None))[0])
 
 
+@jax.custom_jvp
+def _without_derivative(sums: _Sums) -> _Sums:
+    return sums
+
+
+@_without_derivative.defjvp
+def _(*_: object) -> NoReturn:
+    raise NotImplementedError(
+        "token_logprobs has no derivative over a vocabulary that is split by pmap, by vmap or by a shard_map with "
+        "check_vma=False, where a gradient can be too large by the number of shards. Use shard_map with check_vma=True."
+    )
+
+
+def _over_shards(sums: _Sums, split: Split) -> _Sums:
+    """Where JAX does not track what varies, it takes each shard's copy of the total for one more term of the loss."""
+    is_tracked = set(split.axes) <= jax.typeof(jax.lax.axis_index(split.axes)).manual_axis_type.varying
+    return jax.lax.psum(sums if is_tracked else _without_derivative(sums), split.axes)
+
+
 def _score(problem: Problem) -> Results[jax.Array]:
     softmax, options, split = _Softmax(problem), problem.options, problem.split
     row, chosen = softmax.measure()
@@ -137,7 +156,7 @@ def _score(problem: Problem) -> Results[jax.Array]:
     values = _Sums(reported, row.mass, row.moment, jnp.where(bad, jnp.nan, jnp.zeros_like(row.mass)))
     # The backward pass starts again from the logits, so nothing as large as they are waits for it.
     formulas = jax.checkpoint(softmax.formulas, prevent_cse=False)(row, bad)
-    sums = jax.tree.map(known, values, jax.lax.psum(formulas, split.axes) if split.axes else formulas)
+    sums = jax.tree.map(known, values, _over_shards(formulas, split) if split.axes else formulas)
 
     log_mass, mean = jnp.log(sums.mass), (0 if row.moment is None else row.moment) / row.mass
     gate = jnp.where(softmax.is_certain(row) | (row.top == jnp.inf), 0, 1) + values.fault

@@ -56,7 +56,7 @@ def _listed_device(value: Any) -> torch.device | None:
 class InTorch(FrontEnd):
     """An operation runs where its logits are. Array code needs a `device`, from `on` or `beside`."""
 
-    package = "jsampler.torch"
+    package, any_key = "jsampler.torch", 0
 
     def __init__(self, device: torch.device | None = None) -> None:
         self.device = device

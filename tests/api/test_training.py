@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import jsampler
 from jsampler import KeptIds, SamplingParams
-from jsampler.logprobs import xla_product
+from jsampler.logprobs import op, xla_product
 from tests.cases import assert_most_compared, mixed_batch, thorough
 from tests.dense import Dense, rollout
 
@@ -107,7 +107,7 @@ def test_every_derivative_is_that_of_log_softmax():
         jax.tree.map(close, *[jax.jit(derive(f, (0, 1, 2)))(*arguments) for f in (ours, plain)])
 
 
-def test_ids_replay_as_bits_do_and_an_overflow_is_nan():
+def test_ids_replay_as_bits_do_even_if_they_overflowed():
     case = rollout()
     assert case.overflowed.any() and not case.overflowed.all()
     weights = cotangents(case.tokens, case.tokens.shape)
@@ -116,9 +116,8 @@ def test_ids_replay_as_bits_do_and_an_overflow_is_nan():
         score = functools.partial(jsampler.token_logprobs, tokens=case.tokens, params=case.params, kept=kept)
         return scores_and_gradients(functools.partial(score, return_entropy=True), case.logits, weights=weights)
 
-    for listed, as_bits, blank in zip(run(case.kept), run(case.bits), (np.nan, np.nan, 0), strict=True):
-        as_bits[case.overflowed] = blank
-        np.testing.assert_allclose(listed, as_bits, atol=1e-6)
+    for listed, as_bits in zip(run(case.kept), run(case.bits), strict=True):
+        close(listed, as_bits, atol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -145,6 +144,7 @@ def from_hidden(case, hidden, weight, **options):
 def test_kept_logprobs_equal_the_dense_product(monkeypatch, implementation, dtype, tolerance):
     case = rollout(dtype)
     monkeypatch.setattr(xla_product, "_MOST_GATHERED", 5 * case.hidden.size)
+    monkeypatch.setattr(op, "MOST_LOGITS", 3 * len(case.weight))
     weights = cotangents(case.tokens, case.tokens.shape)
     score = functools.partial(from_hidden, case, implementation=implementation)
     ours = scores_and_gradients(score, case.hidden, case.weight, weights=weights)
@@ -209,7 +209,7 @@ def test_a_split_batch_and_vocabulary_change_nothing(kind):
     def run(function, *arrays):
         def total(*arrays):
             scores = function(*arrays)
-            return sum(jnp.nansum(x * w) for x, w in zip(scores, weights, strict=True)), scores
+            return sum(jnp.sum(x * w) for x, w in zip(scores, weights, strict=True)), scores
 
         return jax.jit(jax.grad(total, (0, 1, 2), has_aux=True))(*arrays)
 
@@ -219,7 +219,7 @@ def test_a_split_batch_and_vocabulary_change_nothing(kind):
         split = jax.shard_map(split, mesh=mesh, in_specs=specs, out_specs=P("b"))
     with jax.set_mesh(mesh):
         actual = run(split, *[jax.device_put(x, NamedSharding(mesh, p)) for x, p in zip(arrays, specs, strict=True)])
-    jax.tree.map(functools.partial(close, equal_nan=True), actual, expected)
+    jax.tree.map(close, actual, expected)
 
 
 @pytest.mark.thorough

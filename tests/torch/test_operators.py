@@ -72,7 +72,7 @@ def scoring(device):
 
 def scoring_kept_ids(device):
     hidden, weight = (normal(rows, H, device=device).requires_grad_() for rows in (B, V))
-    kept = jt.KeptIds(torch.arange(4 * B, device=device).view(B, 4), torch.full((B,), 4, device=device))
+    kept = jt.KeptIds(torch.arange(4 * B, device=device).view(B, 4), torch.tensor([4, 9, 3], device=device))
     return lambda: jt.kept_logprobs(hidden, weight, kept.ids[:, 1], kept)
 
 
@@ -86,7 +86,7 @@ OPERATORS = {
     sampling: {"call"},
     verifying: {"call"},
     scoring: {"call"},
-    scoring_kept_ids: {"kept_product", "sum_rows"},
+    scoring_kept_ids: {"kept_product", "sum_rows", "whole_rows", "whole_rows_gradients"},
     screening: {"bound_logits", "rescore"},
 }
 

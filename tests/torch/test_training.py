@@ -99,6 +99,7 @@ def test_kept_ids_are_those_of_jax(device):
 def test_ids_replay_as_the_dense_product_does(device, monkeypatch, dense, dtype, tolerance):
     case = rollout(dtype)
     monkeypatch.setattr(jt._kept_product, "_MOST_GATHERED", 3 * 12 * 8)
+    monkeypatch.setattr(jsampler.logprobs.op, "MOST_LOGITS", 3 * len(case.weight))
     options = dict(kept=kept_of(case, device), params=tensor(case.params, device), return_entropy=True)
 
     def score(hidden, weight):
@@ -113,10 +114,10 @@ def test_ids_replay_as_the_dense_product_does(device, monkeypatch, dense, dtype,
 
 def test_a_popular_token_loses_none_of_its_gradient(device):
     hidden = torch.ones(601, 2, dtype=torch.bfloat16, device=device)
-    hidden[600] = torch.nan  # Its set overflowed, so it is never read.
+    hidden[600] = torch.nan  # Its set is empty, so it is never read.
     weight = torch.zeros(3, 2, dtype=torch.bfloat16, device=device, requires_grad=True)
-    kept = jt.KeptIds(np.tile([0, 1], (601, 1)), [2] * 600 + [3])
-    jt.kept_logprobs(hidden, weight, [0] * 601, kept).nansum().backward()
+    kept = jt.KeptIds(np.tile([0, 1], (601, 1)), [2] * 600 + [0])
+    jt.kept_logprobs(hidden, weight, [0] * 600 + [-1], kept).sum().backward()
     assert weight.grad.tolist() == [[300] * 2, [-300] * 2, [0] * 2]
 
 

@@ -46,6 +46,9 @@ SUITES = {
     "options": Suite("What the rarer options and the rules against repeats cost.", "suites.options"),
     "output_layer": Suite("The tokens and the speed of sample_from_hidden.", "suites.output_layer", ("torch",)),
     "training": Suite("The time and memory of logprobs with their gradients.", "suites.training"),
+    "replay": Suite(
+        "How far a replayed kept set drifts as a real model is trained.", "suites.replay", ("torch", "transformers")
+    ),
     "plug_ins": Suite(
         "The samplers of vLLM and Qwen3-TTS, with the plug-in and without.", "suites.plug_ins", ("torch",)
     ),

@@ -36,7 +36,8 @@ class KeptIds(NamedTuple, Generic[A]):
 
     Attributes:
       ids: from the likeliest down, padded with -1.
-      count: the true size of the set. If it is over N, the set overflowed, and `ids` holds the first N.
+      count: the true size of the set. If it is over N, the set overflowed, and `ids` holds the first N. A trainer
+        then replays it from the count.
     """
 
     ids: Annotated[A, "... N"]

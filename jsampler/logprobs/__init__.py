@@ -36,8 +36,9 @@ def token_logprobs(
 ) -> Scores:
     """The logprobs of `tokens` (`[...]`, or `[..., n]` chosen ids) under the distribution that `sample` draws from.
 
-    A negative token is padding, and has 0. Any other token outside the kept set or the vocabulary has -inf. Neither has
-    a gradient. A row with a NaN logit or a bad parameter has NaN for its values and its gradient. This runs in XLA.
+    A row with only negative tokens is padding, and has 0. Any other token outside the kept set or the vocabulary has
+    -inf. Neither has a gradient. A row with a NaN logit or a bad parameter has NaN for its values and its gradient.
+    This runs in XLA.
 
     >>> params = jsampler.SamplingParams(top_k=2)
     >>> logprobs = jsampler.token_logprobs(jnp.zeros(4), [0, 3], params, logprobs_mode="processed_logprobs")

@@ -80,7 +80,7 @@ def operands(front: FrontEnd, given: Arguments, ranked_by: str | None, options: 
     if not kept_sets.has_ids(kept, options.get("vocab_size") or width, width):
         inputs.named.update(front.converted({"kept": kept}))
     elif options["logprobs_mode"] in ("processed_logprobs", "processed_logits"):
-        ranking = {name: options[name] for name in ("vocab_size", "vocab_axis_name") if name in options}
+        ranking: Arguments = {name: options[name] for name in ("vocab_size", "vocab_axis_name") if name in options}
         tokens = _tokens(front, inputs.tokens, batch)
         bits = kept_sets.as_bits(front, kept, inputs, tokens, width, {**ranking, "implementation": ranked_by})
         inputs.named["kept"] = bits
@@ -94,14 +94,17 @@ def token_logprobs(
         options["logprobs_mode"] = _default_mode(has_params, given["kept"])
     inputs = operands(front, given, ranked_by, options)
     results = front.execute(TOKEN_LOGPROBS, inputs, options)
-    values = front.run(_zero_for_padding, (), (), tokens=inputs.tokens, values=results.values)
+    values = front.run(_zero_for_padding, (inputs.logits.ndim - 1,), (), tokens=inputs.tokens, values=results.values)
     return (values, results.entropy) if options["return_entropy"] else values
 
 
-def _zero_for_padding(tokens: Any, values: Any) -> Any:
-    """So that a product with a mask is not NaN. A bad row stays NaN, as its gradient does."""
-    is_padding = tokens < 0 if "uint" not in dtype_name(tokens) else False
-    return array_namespace(values).where((values == -math.inf) & is_padding, 0, values)
+def _zero_for_padding(batch_rank: int, tokens: Any, values: Any) -> Any:
+    """A row with only negative tokens has 0, so a product with a mask is not NaN. A bad row stays NaN."""
+    if "uint" in dtype_name(tokens):
+        return values
+    xp = array_namespace(values)
+    is_padding = tokens < 0 if tokens.ndim == batch_rank else xp.all(tokens < 0, axis=-1, keepdims=True)
+    return xp.where(is_padding & (values == -math.inf), 0, values)
 
 
 def whole_rows(logits: Any, rows: Overflow, params: Callable[..., Any]) -> tuple[Arguments, Arguments]:
@@ -142,7 +145,7 @@ def kept_logprobs(front: FrontEnd, products: Products, layer: Arguments, given: 
         return scores
     listed = scores if options["return_entropy"] else (scores,)
     merged = [front.run(_merged, (), (), sizes=sizes, listed=x, whole=y) for x, y in zip(listed, whole, strict=False)]
-    values = front.run(_zero_for_padding, (), (), tokens=tokens, values=merged[0])
+    values = front.run(_zero_for_padding, (len(batch),), (), tokens=tokens, values=merged[0])
     return (values, merged[1]) if options["return_entropy"] else values
 
 

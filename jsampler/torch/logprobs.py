@@ -46,7 +46,7 @@ def token_logprobs(
 
     Args:
       logits: `[..., V]`.
-      tokens: `[...]`, or `[..., n]` chosen ids. A negative one is padding, and has the logprob 0.
+      tokens: `[...]`, or `[..., n]` chosen ids. A row with only negative ones is padding, and has the logprob 0.
       params: those of the rollout.
       kept: the rollout's kept set, which takes the place of min-p, top-k and top-p.
       logprobs_mode: that of the rollout. It is required with `params` and no `kept`; otherwise None stands for
@@ -90,7 +90,7 @@ def kept_logprobs(
     Args:
       hidden: `[..., H]`.
       weight: the output layer, `[V, H]`.
-      tokens: `[...]`, or `[..., n]` chosen ids. A negative one is padding, and has the logprob 0.
+      tokens: `[...]`, or `[..., n]` chosen ids. A row with only negative ones is padding, and has the logprob 0.
       kept: what the rollout's `max_kept` returned, or lists of ids.
       params: those of the rollout.
       bias: the layer's own, `[V]`.

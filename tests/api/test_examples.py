@@ -8,6 +8,7 @@ import subprocess
 import sys
 from unittest import mock
 
+import numpy as np
 import pytest
 
 import jsampler
@@ -51,6 +52,7 @@ def test_tensor_parallel():
     assert whole == sharded and len(whole) == 8
 
 
+@pytest.mark.thorough
 def test_continuous_batching_gives_each_request_its_own_text_and_stops_compiling():
     model, requests = example.make_model(), example.make_requests()
     example.serve(model, example.make_requests()[:1])
@@ -91,6 +93,16 @@ def test_policy_gradient():
     out = printed_by("policy_gradient.py", "--rollouts=2", "--tokens=4", "--steps=1")
     assert out.startswith("8 tokens keep")
     assert float(re.search(r"step 0: ratio (\S+),", out)[1]) == pytest.approx(1, abs=1e-3)
+
+
+@pytest.mark.thorough
+def test_grpo():
+    """Each batch of rollouts gets two steps, so the second is after an update."""
+    pytest.importorskip("trl", reason="trl is not installed: .ci/engines runs this")
+    require_model(MODEL)
+    steps = re.findall(r"(\d+) overflowed, ratio from (\S+) to (\S+)", printed_by("grpo.py"))
+    overflowed, least, most = np.array(steps, float).T
+    assert overflowed.all() and (np.maximum(1 - least, most - 1) < 1e-3).tolist() == [True, False] * 2
 
 
 @pytest.mark.thorough

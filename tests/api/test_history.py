@@ -86,6 +86,7 @@ def come_and_go(history_class, array, window, seed, copies=1):
     return history, texts
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("window", [None, 6])
 def test_slots_and_resumed_requests(window):
     for seed in range(3):

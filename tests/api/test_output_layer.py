@@ -145,6 +145,7 @@ def test_the_result_is_that_of_sample(implementation, kind, vocab, extras, optio
         np.testing.assert_allclose(logits, hidden @ np.asarray(layer.weight).T + np.asarray(layer.bias), atol=1e-4)
 
 
+@pytest.mark.thorough
 def test_few_tokens_are_left_unless_a_row_needs_them_all(implementation):
     layer, hidden = make(ordinary, 20_000, 64, 7)
     params = SamplingParams(

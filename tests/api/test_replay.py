@@ -131,7 +131,8 @@ def test_padding_is_safe_under_a_product_with_the_mask(api):
     values, gradient = gradients(api, lambda x: api.token_logprobs(x, tokens) * mask, X)
     close(values, np.where(tokens >= 0, log_softmax(X, 1)[np.arange(B), TOKENS], 0))
     assert not gradient[::2].any() and gradient[1::2].all()
-    assert not on_host(api.kept_logprobs(HIDDEN, WEIGHT, tokens, STALE))[::2].any()
+    several = on_host(api.kept_logprobs(HIDDEN, WEIGHT, np.stack([tokens, np.full_like(tokens, -1)], 1), STALE))
+    assert not several[::2].any() and (several[1::2, 1] == -np.inf).all()
 
 
 def test_a_bad_bias_is_named(api):

@@ -157,6 +157,7 @@ def test_naming_the_axes_of_a_global_array():
     assert_same(run(split(logits, mesh)), jsampler.sample(KEY, logits))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("kind", [AxisType.Explicit, *thorough(AxisType.Auto)])
 def test_no_collective_is_as_large_as_a_row(kind):
     vocab, mesh = 65536, make_mesh(1, 8, kind)

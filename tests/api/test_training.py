@@ -191,9 +191,11 @@ def test_kept_logprobs_hold_little_at_65536_tokens():
     arrays = map(jax.ShapeDtypeStruct, shapes, [jnp.bfloat16] * 2 + [jnp.int32] * 3)
     gradient = jax.grad(lambda h, w, t, *kept: jsampler.kept_logprobs(h, w, t, KeptIds(*kept)).sum(), (0, 1))
     held = jax.jit(gradient).lower(*arrays).compile().memory_analysis().temp_size_in_bytes
-    assert held < 4 * depth * (2 * vocab + 4 * tokens) < 4 * tokens * vocab / 4
+    # A CPU's products take float32 copies of the weights. The last term is the logits alone, in bfloat16.
+    assert held < 4 * depth * (3 * vocab + 4 * tokens) < 2 * tokens * vocab
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("kind", [AxisType.Explicit, *thorough(AxisType.Auto, "shard_map")])
 def test_a_split_batch_and_vocabulary_change_nothing(kind):
     case = rollout()

@@ -31,6 +31,7 @@ MAX_VOCAB = max_vocab(CARD)
 needs_clusters = pytest.mark.skipif(CARD.largest_cluster < 16, reason="the named card has no large clusters")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("vocab", [64, *thorough(128, 256, 512, 1024, 1536), 2048])
 def test_short_rows(kernels, vocab):
     """Every k and temperature meets every vocabulary, and the batch sizes are spread over the vocabularies."""

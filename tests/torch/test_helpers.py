@@ -161,6 +161,7 @@ assert jax.device_count("cpu") == 3
 """
 
 
+@pytest.mark.thorough
 def test_they_start_no_jax_back_end():
     root = pathlib.Path(__file__).parents[2]
     subprocess.run([sys.executable, "-c", WITHOUT_JAX], env={**os.environ, "PYTHONPATH": str(root)}, check=True)

@@ -15,6 +15,7 @@ jt = pytest.importorskip("jsampler.torch")
 FUNCTIONS = [name for name in jsampler.__all__ if name in jt.__all__ and inspect.isfunction(getattr(jt, name))]
 
 
+@pytest.mark.thorough
 def test_the_import_leaves_dynamo_out():
     code = "import sys, jsampler.torch; assert 'torch._dynamo' not in sys.modules"
     run_python(code, env={**os.environ, "PYTHONPATH": str(pathlib.Path(jsampler.__file__).parents[1])})

@@ -279,6 +279,7 @@ def test_an_optional_number_is_never_left_out_of_a_repeated_call(device):
         assert float(values[0, 1] - values[0, 2]) == pytest.approx(gap)
 
 
+@pytest.mark.thorough
 def test_the_redraw(device):
     batch, _, recent, repeats = stuck_batch()
     arguments, options = (batch.logits, recent, batch.params), dict(repeats=repeats, **batch.options)

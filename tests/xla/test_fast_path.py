@@ -196,7 +196,8 @@ def test_lowers_for_a_tpu(function):
         inputs = [jax.ShapeDtypeStruct((32, 5, 151_936), jnp.bfloat16), jax.ShapeDtypeStruct((32, 4), jnp.int32)]
 
     def step(key, params, *inputs):
-        return getattr(jsampler, function)(key, *inputs, params=params, implementation="xla").tokens
+        more = {"step": 0} if function == "draft" else {}
+        return getattr(jsampler, function)(key, *inputs, params=params, implementation="xla", **more).tokens
 
     exported = jax.export.export(jax.jit(step), platforms=["tpu"])(jax.random.key(0), SamplingParams(), *inputs)
     text = exported.mlir_module()

@@ -44,6 +44,22 @@ class KeptIds(NamedTuple, Generic[A]):
     count: Annotated[A, "..."]  # type: ignore[assignment]
 
 
+class SparseProbs(NamedTuple, Generic[A]):
+    """A draft's distribution as a short list, which `rejection_sample` takes in place of whole rows.
+
+    >>> probs = jsampler.draft(jax.random.key(0), jnp.array([-jnp.inf, 1.0, 1.0]), step=0, max_probs=3).probs
+    >>> probs.ids.tolist(), probs.probs.tolist()
+    ([1, 2, -1], [0.5, 0.5, 0.0])
+
+    Attributes:
+      ids: padded with -1. A draft lists them from the likeliest down, but a verification takes any order.
+      probs: their probabilities. Every other token has 0.
+    """
+
+    ids: Annotated[A, "... N"]
+    probs: Annotated[A, "... N"]
+
+
 class SampleResult(NamedTuple, Generic[A]):
     """What `sample` returns.
 
@@ -56,27 +72,30 @@ class SampleResult(NamedTuple, Generic[A]):
       status: each row's `Status` flags.
       logprobs: if `num_logprobs` was given.
       kept: the kept set, as bits with `return_kept`, or as `KeptIds` with `max_kept`.
+      entropy: with `return_entropy`, that of the distribution which `logprobs_mode` names, in nats.
     """
 
     tokens: Annotated[A, "*B"]
     status: Annotated[A, "*B"]
     logprobs: Logprobs[A] | None = None
     kept: Annotated[Any, "bits *B W, KeptIds or None"] = None
+    entropy: Annotated[A, "*B"] | None = None
 
 
 class DraftResult(NamedTuple, Generic[A]):
-    """What `draft` returns.
+    """What `draft` and `draft_from_hidden` return.
 
     >>> jsampler.draft(jax.random.key(0), jnp.zeros((1, 2)), step=0).probs.tolist()
     [[0.5, 0.5]]
 
     Attributes:
-      probs: the distribution that each token was drawn from, unless `return_probs` was False.
+      probs: the distribution that each token was drawn from, unless `return_probs` was False. It is `SparseProbs`
+        with `max_probs`, and from `draft_from_hidden`.
       tokens, status, logprobs, kept: as in `SampleResult`.
     """
 
     tokens: Annotated[A, "*B"]
-    probs: Annotated[A, "*B V"] | None
+    probs: Annotated[Any, "*B V, SparseProbs or None"]
     status: Annotated[A, "*B"]
     logprobs: Logprobs[A] | None = None
     kept: Annotated[Any, "bits *B W, KeptIds or None"] = None
@@ -114,12 +133,15 @@ class TreeResult(NamedTuple, Generic[A]):
       num_tokens: how many that is.
       status: each request's `Status` flags.
       nodes: where each token was drawn, padded with -1.
+      logprobs, kept: as in `SampleResult`, for each entry of `tokens`.
     """
 
     tokens: Annotated[A, "*B T"]
     num_tokens: Annotated[A, "*B"]
     status: Annotated[A, "*B"]
     nodes: Annotated[A, "*B T"]
+    logprobs: Logprobs[A] | None = None
+    kept: Annotated[Any, "bits *B T W, KeptIds or None"] = None
 
 
 class PaddedDrafts(NamedTuple, Generic[A]):
@@ -134,7 +156,7 @@ class PaddedDrafts(NamedTuple, Generic[A]):
 
     target_logits: Annotated[A, "B S+1 V"]
     draft_tokens: Annotated[A, "B S"]
-    draft_probs: Annotated[A, "B S V"] | None
+    draft_probs: Annotated[Any, "B S V, SparseProbs or None"]
     num_drafts: Annotated[A, "B"]
 
 
@@ -146,12 +168,13 @@ def _extras(out: dict[str, Any]) -> tuple[Any, Any]:
 
 def sample_result(results: Results[A]) -> SampleResult[A]:
     out = results.named
-    return SampleResult(out["tokens"], out["status"], *_extras(out))
+    return SampleResult(out["tokens"], out["status"], *_extras(out), out.get("entropy"))
 
 
 def draft_result(results: Results[A]) -> DraftResult[A]:
     out = results.named
-    return DraftResult(out["tokens"], out.get("probs"), out["status"], *_extras(out))
+    probs = SparseProbs(out["q_ids"], out["q_probs"]) if "q_ids" in out else out.get("probs")
+    return DraftResult(out["tokens"], probs, out["status"], *_extras(out))
 
 
 def rejection_result(results: Results[A]) -> RejectionResult[A]:
@@ -160,4 +183,4 @@ def rejection_result(results: Results[A]) -> RejectionResult[A]:
 
 
 def tree_result(out: Results[A]) -> TreeResult[A]:
-    return TreeResult(out.tokens, out.num_tokens, out.status, out.nodes)
+    return TreeResult(out.tokens, out.num_tokens, out.status, out.nodes, *_extras(out.named))

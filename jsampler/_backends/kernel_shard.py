@@ -27,12 +27,13 @@ class KernelShard(Shard):
     def __init__(self, operands: Operands[jax.Array], options: Options, *, launch: in_jax.Launcher, card: Card) -> None:
         super().__init__(operands, options)
         self._launch, self._card = launch, card
-        self._options = dataclasses.replace(options, vocab=self.shape[-1], num_logprobs=None)
+        self._options = dataclasses.replace(options, vocab=self.shape[-1], num_logprobs=None, return_entropy=False)
         mask, real = operands.mask, operands.real
         if real is not None:  # Padding differs between shards, so the kernels take it as a mask.
             real = real if mask is not None and mask.dtype == bool else bits.pack(real)
             mask = real if mask is None else mask & real
-        self._inputs = operands.replace(mask=mask, real=None, draft_probs=None, draft_logits=None, bad_index=None)
+        unread = dict.fromkeys(("real", "draft_probs", "draft_logits", "q_ids", "q_probs", "bad_index"))
+        self._inputs = operands.replace(mask=mask, **unread)
 
     def _run(
         self, planner: Callable[[Plan], None], inputs: Operands[jax.Array], options: Options | None = None

@@ -22,6 +22,7 @@ from pallas_kernels.block.layout import max_vocab
 from pallas_kernels.launches.rejection_sample import MAX_DRAFTS
 from pallas_kernels.launches.verify_tree import MAX_NODES
 from pallas_kernels.load.adjustments import MAX_SPARSE_BIAS
+from pallas_kernels.load.probabilities import MAX_LISTED
 from pallas_kernels.simt import in_jax, interpreter
 from pallas_kernels.simt.kernel import Kernel
 from pallas_kernels.spec.operands import Operands, Results
@@ -53,6 +54,7 @@ class Kernels(Backend[Any]):
             **({"nodes": (rows, MAX_NODES)} if call.views.parents else {"drafts": (rows - 1, MAX_DRAFTS)}),
             "rows": (call.rows * rows, _MAX_ROWS),
             "sparse bias entries in a row": (sparse_bias.rest[-1] if sparse_bias else 0, MAX_SPARSE_BIAS),
+            "entries in a row of SparseProbs": (call.views.q_ids.rest[-1] if call.views.q_ids else 0, MAX_LISTED),
         }
         for what, (size, limit) in sizes.items():
             if size > limit:

@@ -32,7 +32,7 @@ class Xla(JaxBackend):
         require_all_read(f"XLA's {call.operation.name}", watched.named.keys() - watched.read)
         if operands.slots is None:
             return results
-        if "status" not in call.operation.results:  # The screen, which leaves a padding row no token.
+        if "status" not in call.operation.results:  # A screen or a shortlist, which leaves a padding row no token.
             return results.replace(kept=jnp.where(operands.slots[:, None, None] < 0, 0, results.named["kept"]))
         status = results.status.reshape(operands.slots.shape)
         return results.replace(status=jnp.where(operands.slots < 0, 0, status))  # Padding rows have none.

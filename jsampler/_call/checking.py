@@ -93,7 +93,7 @@ class _Checker:
             return ()
         if axis is Axis.CHOSEN:
             return self.free_axes.setdefault(axis, spec.shape[len(self.batch) :][:1])
-        if axis in (Axis.ENTRIES, Axis.WINDOW, Axis.STOPS, Axis.NORMALISER):
+        if axis in (Axis.ENTRIES, Axis.WINDOW, Axis.STOPS, Axis.NORMALISER, Axis.LISTED):
             return self.free_axes.setdefault(axis, found or (1,))
         if axis is Axis.TOKENS and found == (self.width // self.shards,):
             return found
@@ -182,15 +182,18 @@ class _Checker:
 
 
 def _require_one_q(specs: Operands[Spec]) -> None:
-    if specs.draft_probs and specs.draft_logits:
+    if (specs.draft_probs or specs.q_ids) and specs.draft_logits:
         raise ValueError("give draft_probs or draft_logits, not both")
-    if specs.draft_rows and not (specs.draft_probs or specs.draft_logits):
+    if specs.draft_rows and not specs.q:
         raise ValueError("draft_rows picks rows of draft_probs or draft_logits, and neither is given")
+    if specs.q_ids and (specs.q_ids.shape != specs.q_probs.shape or specs.q_ids.shape[-1:] == (0,)):
+        found = f"{specs.q_ids.shape} and {specs.q_probs.shape}"
+        raise ValueError(f"the ids and probs of draft_probs must have one shape [..., N] with N >= 1, got {found}")
 
 
 def _with_effect(views: Operands[View], options: Options) -> Operands[View]:
     """Leaves out the operands that cannot change a result, since a back end must read all that it is given."""
-    no_q = dict.fromkeys(("draft_probs", "draft_logits", "draft_temperature"))
+    no_q = dict.fromkeys(("draft_probs", "draft_logits", "draft_temperature", "q_ids", "q_probs"))
     no_flat_q = dict.fromkeys((*no_q, "draft_rows", "num_draft_rows"))
     if views.bias_ids and views.bias_ids.rest[-1] == 0:
         views = views.replace(bias_ids=None, bias_values=None)
@@ -202,7 +205,7 @@ def _with_effect(views: Operands[View], options: Options) -> Operands[View]:
         views = views.replace(num_output=None, stop_ids=None)
     if options.method == "coupled":
         views = views.replace(**no_flat_q)
-    if (q := views.draft_probs or views.draft_logits) and q.rest[0] == 0:  # `draft_rows` flags whoever needs a row.
+    if views.q and views.q.rest[0] == 0:  # `draft_rows` flags whoever needs a row.
         views = views.replace(**no_q)
     if not options.logprobs_mode.startswith("processed"):
         views = views.replace(kept=None)
@@ -220,6 +223,7 @@ def _results(operation: Operation, checker: _Checker, options: Options) -> Resul
     entries += [Results.logprob_ids, Results.logprob_values, Results.ranks] * (options.num_logprobs is not None)
     entries += [Results.kept] * options.return_kept + [Results.probs] * options.return_probs
     entries += [Results.kept_ids, Results.kept_count] * (options.max_kept is not None)
+    entries += [Results.q_ids, Results.q_probs] * options.lists_probs
     lengths = {
         Axis.ROWS: (1,) if operation.keeps_row_axis else checker.rows,
         Axis.TOKENS: main.shape[-1:],
@@ -227,6 +231,7 @@ def _results(operation: Operation, checker: _Checker, options: Options) -> Resul
         Axis.LOGPROBS: ((options.num_logprobs or 0) + 1,),
         Axis.NORMALISER: (4,),
         Axis.KEPT: (options.max_kept or 0,),
+        Axis.LISTED: (options.max_probs or 0,),
         **checker.free_axes,
     }
     dtypes = {Kind.INT32: _I32, Kind.FLOATS: main.dtype, Kind.WIDE_FLOATS: _F64 if main.dtype == _F64 else _F32}
@@ -250,8 +255,10 @@ def check(
     return_kept: bool = False,
     max_kept: int | None = None,
     return_probs: bool = False,
+    max_probs: int | None = None,
     return_entropy: bool = False,
     shown: int | None = None,
+    candidates: int | None = None,
     truncate: bool = True,
     order: str = "vllm",
     index_dtype: np.dtype = _I32,
@@ -266,6 +273,7 @@ def check(
         num_logprobs = checker.vocab if num_logprobs == -1 else num_logprobs
     order, truncate = limits.one_of("order", order, tuple(ORDERS)), limits.static_flag("truncate", truncate)
     method = limits.one_of("method", method, get_args(Method))
+    return_probs = limits.static_flag("return_probs", return_probs)
     options = Options(
         vocab=checker.vocab,
         noise_dtype=views.uniform.dtype if views.uniform else limits.noise_type("noise_dtype", noise_dtype),
@@ -276,9 +284,12 @@ def check(
         logprobs_mode=limits.one_of("logprobs_mode", logprobs_mode, get_args(LogprobsMode)),
         return_kept=limits.static_flag("return_kept", return_kept) and max_kept is None,
         max_kept=None if max_kept is None else limits.static_integer("max_kept", max_kept, 1, 2**28),
-        return_probs=limits.static_flag("return_probs", return_probs),
+        return_probs=return_probs and max_probs is None,
+        max_probs=None if max_probs is None else limits.static_integer("max_probs", max_probs, 1, 2**28),
+        lists_probs=return_probs and max_probs is not None,
         return_entropy=limits.static_flag("return_entropy", return_entropy),
         shown=shown if shown is None or shown < checker.vocab else UNLIMITED,
+        candidates=candidates,
         truncate=truncate,
         order=ORDERS[order if truncate else "vllm"],  # With no filters, all orders are one program.
         num_slots=checker.num_slots(),

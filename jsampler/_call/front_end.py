@@ -23,7 +23,7 @@ def settle(options: Arguments, params: Any) -> Arguments:
     if options.get("truncate") is True:
         options["truncate"] = params.may_truncate()
     if options.get("logprobs_mode", "") is None:
-        if options["num_logprobs"] is not None and (options["max_kept"] is not None or options["return_kept"]):
+        if options["num_logprobs"] is not None and (options.get("max_kept") is not None or options.get("return_kept")):
             raise TypeError(
                 "logprobs_mode is required when logprobs and a kept set are returned together. Pass "
                 'logprobs_mode="processed_logprobs" for what token_logprobs(kept=...) and kept_logprobs compute, or '
@@ -116,3 +116,7 @@ class FrontEnd(abc.ABC):
     @abc.abstractmethod
     def run(self, function: Callable[..., Any], static: tuple[Any, ...], batch: Shape, **arrays: Any) -> Any:
         """The array code `function(*static, **arrays)`, whose results start with the axes `batch`."""
+
+    @abc.abstractmethod
+    def in_chunks(self, function: Callable[[Arguments], Any], size: int, rows: Arguments) -> Any:
+        """`function(rows)`, which treats each row by itself and returns a tuple, called on `size` rows at a time."""

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jsampler._call import checking, host
@@ -71,6 +72,24 @@ class InJax(FrontEnd):
 
     def run(self, function: Callable[..., Any], static: tuple[Any, ...], batch: tuple[int, ...], **arrays: Any) -> Any:
         return buckets.by_rows(functools.partial(_jitted, function, static, tuple(arrays)), batch, *arrays.values())
+
+    def in_chunks(self, function: Callable[[Arguments], Any], size: int, rows: Arguments) -> Any:
+        """The last chunk overlaps the one before it, so that nothing is padded."""
+        count, rows = len(next(iter(rows.values()))), jax.tree.map(jnp.asarray, rows)
+        if count <= size:
+            return function(rows)
+
+        def chunk(first: Any) -> Any:
+            return function(jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, first, size), rows))
+
+        def add_chunk(i: jax.Array, results: Any) -> Any:
+            first = jnp.minimum(i * size, count - size)
+            return jax.tree.map(
+                lambda x, part: jax.lax.dynamic_update_slice_in_dim(x, part, first, 0), results, chunk(first)
+            )
+
+        empty = jax.tree.map(lambda x: jnp.zeros((count, *x.shape[1:]), x.dtype), jax.eval_shape(chunk, 0))
+        return jax.lax.fori_loop(0, -(-count // size), add_chunk, empty)
 
 
 IN_JAX = InJax()

@@ -1,19 +1,21 @@
-"""Differentiable logprobs, for trainers."""
+"""The logprobs of given tokens: differentiable ones for trainers, and top ones for evaluation and serving."""
 
 from __future__ import annotations
 
 import functools
 from typing import Annotated, Any
 
+import jax
+
 from jsampler._call import host
 from jsampler._call.types import AxisName, Bias, Floats, Implementation, Integers, LogprobsMode, Mask, Order
 from jsampler._jax.front_end import IN_JAX
 from jsampler.history import History
-from jsampler.logprobs import op
+from jsampler.logprobs import op, top
 from jsampler.logprobs.kept_product import kept_products
 from jsampler.logprobs.op import IdLists, Scores
 from jsampler.params import DEFAULT_PARAMS, SamplingParams
-from jsampler.results import KeptIds
+from jsampler.results import KeptIds, Logprobs
 from pallas_kernels.spec.operands import Operands
 
 
@@ -105,8 +107,87 @@ def kept_logprobs(
     Returns:
       Logprobs in the shape of `tokens` or, with `return_entropy`, those and the entropy.
     """
-    hidden, weight = host.operand(Operands.logits, hidden, "hidden"), host.operand(Operands.logits, weight, "weight")
-    bias = None if bias is None else host.operand(Operands.logits, bias, "bias")
-    products = functools.partial(kept_products, implementation, hidden, weight, bias)
-    layer, given = dict(hidden=hidden, weight=weight, bias=bias), dict(tokens=tokens, kept=kept, params=params)
+    layer, given = _layer(hidden, weight, bias), dict(tokens=tokens, kept=kept, params=params)
+    products = functools.partial(kept_products, implementation, *layer.values())
     return op.kept_logprobs(IN_JAX, products, layer, given, return_entropy=return_entropy, implementation="xla")
+
+
+def top_logprobs(
+    logits: Annotated[Floats, "*B V"],
+    tokens: Annotated[Integers, "*B"],
+    num_logprobs: int,
+    params: SamplingParams = DEFAULT_PARAMS,
+    *,
+    logprobs_mode: LogprobsMode = "raw_logprobs",
+    vocab_size: int | None = None,
+    history: History | None = None,
+    bias: Bias | None = None,
+    mask: Mask | None = None,
+    order: Order = "vllm",
+    truncate: bool = True,
+    implementation: Implementation = None,
+    vocab_axis_name: AxisName = None,
+) -> Logprobs[jax.Array]:
+    """What `sample(num_logprobs=...).logprobs` would be, had `tokens` been drawn. It has no gradient.
+
+    >>> scores = jsampler.top_logprobs(jnp.array([[1.0, 4.0, 2.0]]), [0], 2)
+    >>> scores.token_ids.tolist(), scores.ranks.tolist()
+    ([[0, 1, 2]], [3])
+
+    Args:
+      logits: `[..., V]`.
+      tokens: `[...]`. A negative one marks padding, whose row has the ids -1, the values 0 and the rank 0.
+      num_logprobs: how many of each row's top tokens to list; with -1, all of them.
+      params: scalars, or values per row. The "raw" modes use only their `soft_cap`.
+      logprobs_mode, vocab_size, history, bias, mask, order, truncate, implementation, vocab_axis_name: as in `sample`.
+
+    Returns:
+      `Logprobs`. A row with a NaN or +inf logit, a bad parameter or a token past the vocabulary has NaN for its values.
+    """
+    given = dict(logits=logits, scored=tokens, params=params, history=history, bias=bias, mask=mask)
+    return top.top_logprobs(
+        IN_JAX, given, num_logprobs=num_logprobs, logprobs_mode=logprobs_mode, vocab_size=vocab_size, order=order,
+        truncate=truncate, implementation=implementation, vocab_axis_name=vocab_axis_name,
+    )  # fmt: skip
+
+
+def top_logprobs_from_hidden(
+    hidden: Annotated[Floats, "*B H"],
+    weight: Annotated[Floats, "V H"],
+    tokens: Annotated[Integers, "*B"],
+    num_logprobs: int,
+    params: SamplingParams = DEFAULT_PARAMS,
+    *,
+    bias: Annotated[Floats, "V"] | None = None,
+    logprobs_mode: LogprobsMode = "raw_logprobs",
+    vocab_size: int | None = None,
+    order: Order = "vllm",
+    truncate: bool = True,
+    implementation: Implementation = None,
+) -> Logprobs[jax.Array]:
+    """`top_logprobs(hidden @ weight.T + bias, ...)`, holding at most 256 MiB of float32 logits at a time.
+
+    >>> jsampler.top_logprobs_from_hidden(jnp.array([[1.0, 4.0, 2.0]]), jnp.eye(3), [0], 2).token_ids.tolist()
+    [[0, 1, 2]]
+
+    Args:
+      hidden: `[..., H]` in float32, bfloat16 or float16.
+      weight: the output layer, `[V, H]`.
+      bias: the layer's own, `[V]`.
+      tokens, num_logprobs, params, logprobs_mode, vocab_size, order, truncate, implementation: as in `top_logprobs`.
+
+    Returns:
+      What `top_logprobs` returns.
+    """
+    return top.from_hidden(
+        IN_JAX, _layer(hidden, weight, bias), tokens, params, num_logprobs=num_logprobs, logprobs_mode=logprobs_mode,
+        vocab_size=vocab_size, order=order, truncate=truncate, implementation=implementation,
+    )  # fmt: skip
+
+
+def _layer(hidden: Floats, weight: Floats, bias: Floats | None) -> dict[str, Any]:
+    return {
+        "hidden": host.operand(Operands.logits, hidden, "hidden"),
+        "weight": host.operand(Operands.logits, weight, "weight"),
+        "bias": None if bias is None else host.operand(Operands.logits, bias, "bias"),
+    }

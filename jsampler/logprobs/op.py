@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Annotated, Any, NamedTuple, TypeAlias
 
 from jsampler._arrays.libraries import array_namespace, dtype_name
+from jsampler._call import limits
 from jsampler._call.description import Call, Operation, Shape
 from jsampler._call.front_end import Arguments, FrontEnd
 from jsampler.logprobs import kept_sets, xla
@@ -17,7 +18,7 @@ from pallas_kernels.spec.operands import Operands
 Scores: TypeAlias = Annotated[Any, "logprobs *B or *B n, or a tuple of them and the entropy *B"]
 IdLists: TypeAlias = Annotated[Sequence[Any], "for each of *B, a list of ids, or None for every token"]
 
-MOST_LOGITS = 2**26  # That `kept_logprobs` holds at a time, for the rows whose sets overflowed.
+MOST_LOGITS = 2**26  # That a call from hidden states holds at a time.
 
 
 class Overflow(NamedTuple):
@@ -129,13 +130,13 @@ def kept_logprobs(front: FrontEnd, products: Products, layer: Arguments, given: 
     """`layer` has the `hidden`, `weight` and `bias` that `products` reads."""
     if not isinstance(kept := given["kept"], tuple | list):
         raise TypeError(f"kept must be KeptIds, as max_kept returns it, or lists of ids; got {type(kept).__name__}")
-    _check_layer(**layer)
+    check_layer(**layer, allowed=("float32", "bfloat16", "float16", "float64"))
     batch, params = tuple(layer["hidden"].shape[:-1]), front.parameters(given["params"])
     tokens = _tokens(front, given["tokens"], batch)
     members, sizes = kept_sets.members(front, kept, batch, len(layer["weight"]))
     overflow = None
     if math.prod(batch) and kept_sets.may_overflow(front, sizes):
-        temperature, cap = (_by_row(front, params, name, sizes) for name in ("temperature", "soft_cap"))
+        temperature, cap = (by_row(front, params, name, sizes) for name in ("temperature", "soft_cap"))
         overflow = Overflow(sizes, tokens if tokens.ndim > len(batch) else tokens[..., None], temperature, cap)
     logits, whole = products(members, overflow)
     places, is_member = front.run(_places, (), (), tokens=tokens, members=members)
@@ -149,10 +150,10 @@ def kept_logprobs(front: FrontEnd, products: Products, layer: Arguments, given: 
     return (values, merged[1]) if options["return_entropy"] else values
 
 
-def _check_layer(hidden: Any, weight: Any, bias: Any) -> None:
+def check_layer(hidden: Any, weight: Any, bias: Any, allowed: tuple[str, ...]) -> None:
     for name, x in (("hidden", hidden), ("weight", weight), ("bias", bias)):
-        if x is not None and dtype_name(x) not in ("float32", "bfloat16", "float16", "float64"):
-            raise TypeError(f"{name} must be float32 or bfloat16 or float16 or float64, got {x.dtype}")
+        if x is not None and dtype_name(x) not in allowed:
+            raise TypeError(f"{name} must be {' or '.join(allowed)}, got {x.dtype}")
     states, rows = tuple(hidden.shape), tuple(weight.shape)
     if not states or len(rows) != 2 or rows[1] != states[-1] or 0 in rows:
         raise ValueError(f"hidden and weight must have shapes [..., H] and [V, H], got {states} and {rows}")
@@ -167,7 +168,7 @@ def _tokens(front: FrontEnd, given: Any, batch: Shape) -> Any:
     return tokens
 
 
-def _by_row(front: FrontEnd, params: Any, name: str, like: Any) -> Any:
+def by_row(front: FrontEnd, params: Any, name: str, like: Any) -> Any:
     """A parameter, with a value for each entry of `like`. A tensor keeps its gradient."""
     if (value := getattr(params, name)) is None:
         return None
@@ -176,12 +177,13 @@ def _by_row(front: FrontEnd, params: Any, name: str, like: Any) -> Any:
         a not in (1, b) for a, b in zip(value.shape[::-1], like.shape[::-1], strict=False)
     ):
         raise ValueError(f"{name} must have shape {tuple(like.shape)} or broadcast to it, got {tuple(value.shape)}")
-    return front.run(_spread, (), (), value=value, like=like)
+    return front.run(_spread, (name in limits.INTEGERS,), (), value=value, like=like)
 
 
-def _spread(value: Any, like: Any) -> Any:
+def _spread(is_integer: bool, value: Any, like: Any) -> Any:
     xp = array_namespace(like)
-    return xp.astype(value, xp.float32) + xp.zeros_like(like, dtype=xp.float32)
+    dtype = value.dtype if is_integer else xp.float32
+    return xp.astype(value, dtype) + xp.zeros_like(like, dtype=dtype)
 
 
 def _places(tokens: Any, members: Any) -> tuple[Any, Any]:

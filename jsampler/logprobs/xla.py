@@ -144,6 +144,8 @@ def _(*_: object) -> NoReturn:
 
 def _over_shards(sums: _Sums, split: Split) -> _Sums:
     """Where JAX does not track what varies, it takes each shard's copy of the total for one more term of the loss."""
+    if split.processes:  # The values are known, and a process differentiates only its own term.
+        return sums
     is_tracked = set(split.axes) <= jax.typeof(jax.lax.axis_index(split.axes)).manual_axis_type.varying
     return jax.lax.psum(sums if is_tracked else _without_derivative(sums), split.axes)
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jsampler import _stored
-from jsampler._arrays import bits
+from jsampler._arrays import bits, products
 from jsampler._backends.interface import Backend
 from jsampler._call import host
 from jsampler._call.description import Spec
@@ -78,17 +78,24 @@ def prepare_output_layer(
     Returns:
       A pytree that shares `weight` and `bias`, and adds an int8 copy of the weights.
     """
-    if host.is_traced((weight, bias, examples)):
-        raise TypeError("prepare_output_layer checks its weights, so call it outside jit")
-    given = {"weight": weight, "bias": bias, "examples": examples}
-    arrays = [x if x is None else jnp.asarray(host.operand(Operands.logits, x, name)) for name, x in given.items()]
-    wide, added, states = arrays
-    assert wide is not None
-    if not wide.is_fully_replicated:
-        raise ValueError("weight is split over devices: compute the logits, and call sample")
+    wide, added, states = checked_arrays("prepare_output_layer", weight, bias, examples)
     with host.standard_promotion():
-        checks.check_new_layer(jnp, wide, added, states)
         return OutputLayer(wide, added, quantising.quantise(jnp, wide, states))
+
+
+@host.standard_promotion()
+def checked_arrays(caller: str, weight: Floats, bias: Floats | None, examples: Floats | None) -> list[Any]:
+    """The arguments of a function that prepares a layer."""
+    if host.is_traced((weight, bias, examples)):
+        raise TypeError(f"{caller} checks its weights, so call it outside jit")
+    given = {"weight": weight, "bias": bias, "examples": examples}
+    arrays: list[Any] = [
+        x if x is None else jnp.asarray(host.operand(Operands.logits, x, name)) for name, x in given.items()
+    ]
+    if not arrays[0].is_fully_replicated:
+        raise ValueError("weight is split over devices: compute the logits, and call sample")
+    checks.check_new_layer(jnp, *arrays)
+    return arrays
 
 
 def refresh_output_layer(layer: OutputLayer) -> OutputLayer:
@@ -261,13 +268,6 @@ def _require_layer(layer: OutputLayer) -> None:
         raise TypeError(f"layer must come from prepare_output_layer, got {type(layer).__name__}")
 
 
-@jax.jit
-@host.standard_promotion()
-def _product(hidden: jax.Array, weight: jax.Array, bias: jax.Array | None) -> jax.Array:
-    logits = jnp.inner(hidden, weight, precision="highest", preferred_element_type=jnp.float32)
-    return jax.lax.stop_gradient(logits if bias is None else logits + bias)
-
-
 @functools.partial(jax.jit, static_argnums=0)
 @host.standard_promotion()
 def _bounds(backend: Backend[Any], hidden: jax.Array, layer: Quantised[jax.Array], bias: jax.Array | None) -> Arrays:
@@ -288,7 +288,7 @@ def _rescore(backend: Backend[Any], *arrays: jax.Array | None) -> Arrays:
 
     def twin(hidden: jax.Array, weight: jax.Array, bias: Any, rows: Any, candidates: jax.Array, others: Any) -> Arrays:
         wanted, edited = bits.unpack(candidates, len(weight)), quantising.checksums(jnp, weight) != rows[:, 3]
-        return steps.select_rescored(jnp, _product(hidden, weight, bias), wanted, edited, others)
+        return steps.select_rescored(jnp, products.logits(hidden, weight, bias), wanted, edited, others)
 
     return either(backend, by_kernels, twin, *jax.lax.stop_gradient(arrays))
 
@@ -328,7 +328,7 @@ class _Steps(steps.Steps):
         return self.backend.name != "xla"
 
     def product(self) -> jax.Array:
-        return _product(self.hidden, self.weight, self.bias)
+        return products.logits(self.hidden, self.weight, self.bias)
 
     def bounds(self) -> Arrays:
         return _bounds(self.backend, self.states, self.quantised, self.bias)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from jsampler.output_layer.quantising import Quantised, chunks
+from jsampler._arrays.products import chunks
+from jsampler.output_layer.quantising import Quantised
 from pallas_kernels.output_layer.constants import DEPTH_STEP, MAX_DEPTH
 
 _FLOATS = ("float32", "bfloat16", "float16")
@@ -38,6 +39,10 @@ def check_new_layer(xp: Any, weight: Any, bias: Any, examples: Any) -> None:
     _require_finite(xp, "weight", weight)
     if bias is not None and not (bias < float("inf")).all():
         raise ValueError("bias must be finite or -inf, but it holds a NaN or +inf")
+    check_examples(xp, weight, examples)
+
+
+def check_examples(xp: Any, weight: Any, examples: Any) -> None:
     if examples is not None:
         _require_floats("examples", examples)
         depth = weight.shape[1]

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from jsampler._arrays.products import chunks
 from pallas_kernels.output_layer import checksum
 from pallas_kernels.output_layer.constants import DEPTH_STEP, HUGE_NORM, LOW_PLANE, MOST, TINY_NORM
 
 A = TypeVar("A")
 
-_CHUNK = 2**24  # Elements that are widened at once.
 _EXACT_DEPTH = 1024  # Float32 adds this many products of int8 values exactly.
 _WIDEST_SCALE = 2.0**10
 
@@ -28,13 +27,8 @@ def _wide(xp: Any, x: Any) -> Any:
     return xp.asarray(x, dtype=xp.float32)
 
 
-def chunks(xp: Any, rows: Any) -> Iterator[Any]:
-    """Float32 copies of a few rows at a time."""
-    count = max(1, _CHUNK // rows.shape[1])
-    return (_wide(xp, rows[first : first + count]) for first in range(0, len(rows), count))
-
-
-def _padded(xp: Any, x: Any) -> Any:
+def padded(xp: Any, x: Any) -> Any:
+    """`x` with zeros after its columns, up to a multiple of `DEPTH_STEP`."""
     extra = -x.shape[1] % DEPTH_STEP
     return xp.concatenate([x, xp.tile(xp.zeros_like(x[:, :1]), (1, extra))], axis=1) if extra else x
 
@@ -45,18 +39,18 @@ def _norms(xp: Any, x: Any) -> Any:
 
 def checksums(xp: Any, weight: Any) -> Any:
     """A float32 for each row, which depends on every bit of it."""
-    runs = _padded(xp, _wide(xp, weight)).view(xp.int32).reshape(len(weight), -1, checksum.RUN)
+    runs = padded(xp, _wide(xp, weight)).view(xp.int32).reshape(len(weight), -1, checksum.RUN)
     starts = checksum.RUN * (xp.cumsum(xp.ones_like(runs[:1, :, 0]), 1, dtype=xp.int32) - 1)
     terms = checksum.term([runs[..., i] for i in range(checksum.RUN)], starts)
     return _wide(xp, checksum.shortened(terms.sum(axis=1, dtype=xp.int32)))
 
 
-def _mean_row(xp: Any, weight: Any) -> Any:
+def mean_row(xp: Any, weight: Any) -> Any:
     """Any row would give true bounds, so a weight that is not finite counts as 0."""
     return sum((xp.where(xp.isfinite(part), part, 0) / len(weight)).sum(axis=0) for part in chunks(xp, weight))
 
 
-def _column_scales(xp: Any, weight: Any, mean: Any, examples: Any) -> Any:
+def column_scales(xp: Any, weight: Any, mean: Any, examples: Any) -> Any:
     """Those that make a column of the weights as large as that of the states, which makes the radius least."""
 
     def mean_square(rows: Any, centre: Any) -> Any:
@@ -75,7 +69,7 @@ def _quantise_rows(xp: Any, part: Any, mean: Any, scales: Any) -> tuple[Any, Any
     by_norm = (_norms(xp, centred - rounded) + rounding * size) * (1 + 2 * rounding) + TINY_NORM
     by_step = _norms(xp, rounded) * (math.sqrt(depth) / 250)
     numbers = steps, xp.where(size < HUGE_NORM, by_norm, math.inf), by_step, checksums(xp, part)
-    return _padded(xp, xp.asarray(whole, dtype=xp.int8)), xp.stack(numbers, axis=1)
+    return padded(xp, xp.asarray(whole, dtype=xp.int8)), xp.stack(numbers, axis=1)
 
 
 def _all_rows(xp: Any, weight: Any, mean: Any, scales: Any) -> list[Any]:
@@ -84,17 +78,17 @@ def _all_rows(xp: Any, weight: Any, mean: Any, scales: Any) -> list[Any]:
 
 
 def quantise(xp: Any, weight: Any, examples: Any) -> Quantised[Any]:
-    mean = _mean_row(xp, weight)
-    scales = _column_scales(xp, weight, mean, None if examples is None else examples.reshape(-1, weight.shape[1]))
+    mean = mean_row(xp, weight)
+    scales = column_scales(xp, weight, mean, None if examples is None else examples.reshape(-1, weight.shape[1]))
     weights, rows = _all_rows(xp, weight, mean, scales)
-    return Quantised(weights, rows, _padded(xp, xp.stack([1 / scales, mean * scales])))
+    return Quantised(weights, rows, padded(xp, xp.stack([1 / scales, mean * scales])))
 
 
 def requantise(xp: Any, weight: Any, old: Quantised[Any], *, in_place: bool) -> Quantised[Any]:
     """A copy of `weight` with the column scales of `old`. In place, it holds one chunk of rows at a time."""
     inverse = old.columns[0, : weight.shape[1]]
-    mean, scales = _mean_row(xp, weight), 1 / inverse
-    columns = _padded(xp, xp.stack([inverse, mean * scales]))
+    mean, scales = mean_row(xp, weight), 1 / inverse
+    columns = padded(xp, xp.stack([inverse, mean * scales]))
     if not in_place:
         weights, rows = _all_rows(xp, weight, mean, scales)
         return Quantised(weights, rows, columns)
@@ -108,7 +102,7 @@ def requantise(xp: Any, weight: Any, old: Quantised[Any], *, in_place: bool) -> 
 
 def bounds(xp: Any, hidden: Any, layer: Quantised[Any], bias: Any) -> tuple[Any, Any]:
     """A lower and an upper bound `[B, V]` on each float32 logit. NaN bounds nothing. The kernels do the same."""
-    state = _padded(xp, _wide(xp, hidden)) * layer.columns[0]
+    state = padded(xp, _wide(xp, hidden)) * layer.columns[0]
     step = xp.clip(xp.amax(xp.abs(state), axis=1, keepdims=True), TINY_NORM, None) / MOST
     high = xp.round(state / step)
     planes = xp.stack([high, xp.round((state / step - high) * LOW_PLANE)])

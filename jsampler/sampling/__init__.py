@@ -44,6 +44,7 @@ def sample(
     logprobs_mode: LogprobsMode | None = None,
     return_kept: bool = False,
     max_kept: int | None = None,
+    return_entropy: bool = False,
     truncate: bool = True,
     noise_dtype: DTypeLike = jnp.float32,
     implementation: Implementation = None,
@@ -77,6 +78,7 @@ def sample(
         None stands for "raw_logprobs", but a call that returns logprobs and a kept set must name its mode.
       return_kept: whether `.kept` holds the kept set, as bits.
       max_kept: if given, `.kept` holds the kept set as `KeptIds`, with this many ids in a row.
+      return_entropy: whether `.entropy` holds that of the distribution which `logprobs_mode` names.
       truncate: False leaves min-p, top-k and top-p out of the program. A row that uses one is then a bad parameter.
       noise_dtype: float32, or float64 under `jax_enable_x64`.
       implementation: "xla", "pallas", "interpret" (the kernels on the CPU), or None for the fastest that can run.
@@ -84,15 +86,16 @@ def sample(
       vocab_axis_name: the mesh axis that splits the vocabulary.
 
     Returns:
-      Int32 `.tokens` and `.status`, both `[...]`, with `.logprobs` and `.kept` if they were asked for.
+      Int32 `.tokens` and `.status`, both `[...]`, with any `.logprobs`, `.kept` and `.entropy` asked for.
     """
     given = dict(
         key=key, logits=logits, params=params, position=position, history=history, bias=bias, mask=mask, slots=slots
     )
     return op.sample(
         IN_JAX, given, vocab_size=vocab_size, order=order, num_logprobs=num_logprobs, logprobs_mode=logprobs_mode,
-        return_kept=return_kept, max_kept=max_kept, truncate=truncate, noise_dtype=noise_dtype,
-        implementation=implementation, batch_axis_name=batch_axis_name, vocab_axis_name=vocab_axis_name,
+        return_kept=return_kept, max_kept=max_kept, return_entropy=return_entropy, truncate=truncate,
+        noise_dtype=noise_dtype, implementation=implementation, batch_axis_name=batch_axis_name,
+        vocab_axis_name=vocab_axis_name,
     )  # fmt: skip
 
 

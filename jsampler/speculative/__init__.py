@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +27,7 @@ from jsampler._call.types import (
 from jsampler._jax.front_end import IN_JAX
 from jsampler.history import History
 from jsampler.params import DEFAULT_PARAMS, SamplingParams
-from jsampler.results import DraftResult, PaddedDrafts, RejectionResult, TreeResult
+from jsampler.results import DraftResult, PaddedDrafts, RejectionResult, SparseProbs, TreeResult
 from jsampler.speculative import flat_drafts, op
 
 
@@ -50,6 +50,8 @@ def draft(
     return_kept: bool = False,
     max_kept: int | None = None,
     return_probs: bool = True,
+    max_probs: int | None = None,
+    token_map: Annotated[Integers, "V"] | None = None,
     truncate: bool = True,
     noise_dtype: DTypeLike = jnp.float32,
     implementation: Implementation = None,
@@ -68,21 +70,24 @@ def draft(
       step: which draft of the round this is, from 0. It is required. Append the earlier ones to `history` yourself.
       method: the one that `rejection_sample` will be given, since "coupled" drafts use other noise.
       return_probs: False skips writing `.probs`, which "coupled" does not need.
+      max_probs: if given, the draft is drawn from this many of the likeliest tokens that the filters keep.
+      token_map: the target's id of each of the drafter's tokens. All other arguments and results are then in the
+        target's ids, and `vocab_size` is the target's.
       key, params, vocab_size, history, bias, mask, order, slots, num_logprobs, logprobs_mode, return_kept, max_kept,
         truncate, noise_dtype, implementation, batch_axis_name, vocab_axis_name: as in `sample`.
 
     Returns:
-      What `sample` returns, and `.probs` `[..., V]` for `rejection_sample`.
+      What `sample` returns, and `.probs` for `rejection_sample`: `[..., V]`, or `SparseProbs` with `max_probs`.
     """
     given = dict(
         key=key, logits=logits, step=step, params=params, position=position, history=history, bias=bias, mask=mask,
-        slots=slots,
+        slots=slots, token_map=token_map,
     )  # fmt: skip
     return op.draft(
         IN_JAX, given, method=method, vocab_size=vocab_size, order=order, num_logprobs=num_logprobs,
         logprobs_mode=logprobs_mode, return_kept=return_kept, max_kept=max_kept, return_probs=return_probs,
-        truncate=truncate, noise_dtype=noise_dtype, implementation=implementation, batch_axis_name=batch_axis_name,
-        vocab_axis_name=vocab_axis_name,
+        max_probs=max_probs, truncate=truncate, noise_dtype=noise_dtype, implementation=implementation,
+        batch_axis_name=batch_axis_name, vocab_axis_name=vocab_axis_name,
     )  # fmt: skip
 
 
@@ -90,7 +95,7 @@ def sample_recovered(
     key: Key,
     target_probs: Annotated[Floats, "*B V"],
     draft_tokens: Annotated[Integers, "*B"],
-    draft_probs: Annotated[Floats, "*B V"] | None = None,
+    draft_probs: Annotated[Floats, "*B V"] | SparseProbs[Any] | None = None,
     *,
     position: IntegerPerRow = 0,
     step: IntegerPerRow = 0,
@@ -108,7 +113,7 @@ def sample_recovered(
     Args:
       target_probs: P, `[..., V]`.
       draft_tokens: `[...]`.
-      draft_probs: Q, `[..., V]`, or None if it is all on the draft.
+      draft_probs: Q, as `[..., V]` or `SparseProbs`, or None if it is all on the draft.
       step: the rejected draft's place in its round.
       key, position, vocab_size, noise_dtype, implementation, batch_axis_name, vocab_axis_name: as in `sample`.
 
@@ -128,7 +133,7 @@ def rejection_sample(
     key: Key,
     target_logits: Annotated[Floats, "*B S+1 V"],
     draft_tokens: Annotated[Integers, "*B S"],
-    draft_probs: Annotated[Floats, "*B S V"] | None = None,
+    draft_probs: Annotated[Floats, "*B S V"] | SparseProbs[Any] | None = None,
     params: SamplingParams = DEFAULT_PARAMS,
     *,
     num_drafts: IntegerPerRow | None = None,
@@ -164,7 +169,8 @@ def rejection_sample(
     Args:
       target_logits: `[B, S + 1, V]`. Row j is the target's prediction after j drafts.
       draft_tokens: `[B, S]`.
-      draft_probs: `[B, S, V]` from `draft`, or None if the drafter is deterministic. "coupled" does not read it.
+      draft_probs: from `draft`, as `[B, S, V]` or as `SparseProbs` of `[B, S, N]`; or None if the drafter is
+        deterministic. "coupled" does not read it.
       num_drafts: how many of each request's S drafts are real. None means all. It must not depend on the drafts'
         values. A draft that `mask` forbids can stay, or be replaced by -1.
       method: "token" (Leviathan et al., arXiv 2211.17192), "block" (Sun et al., arXiv 2403.10444) or "coupled"
@@ -212,6 +218,10 @@ def verify_tree(
     order: Order = "vllm",
     slots: Slots | None = None,
     stop_ids: StopIds | None = None,
+    num_logprobs: int | None = None,
+    logprobs_mode: LogprobsMode | None = None,
+    return_kept: bool = False,
+    max_kept: int | None = None,
     truncate: bool = True,
     noise_dtype: DTypeLike = jnp.float32,
     implementation: Implementation = None,
@@ -234,18 +244,20 @@ def verify_tree(
       draft_tokens: `[B, T]`, each node's token. The root's is ignored.
       parents: `[B, T]`, or `[T]` for all requests. A parent precedes its node, and -1 marks padding.
       stop_ids: `[n]` or `[B, n]`, padded with -1. The output ends with its first stop token.
-      key, params, position, vocab_size, history, bias, mask, order, slots, truncate, noise_dtype, implementation,
-        batch_axis_name, vocab_axis_name: as in `sample`.
+      key, params, position, vocab_size, history, bias, mask, order, slots, num_logprobs, logprobs_mode, return_kept,
+        max_kept, truncate, noise_dtype, implementation, batch_axis_name, vocab_axis_name: as in `sample`.
 
     Returns:
-      `.tokens` and the `.nodes` that they were drawn at, both `[B, T]` padded with -1; `.num_tokens` and `.status`.
+      `.tokens` and the `.nodes` that they were drawn at, both `[B, T]` padded with -1; `.num_tokens` and `.status`;
+      and `.logprobs` and `.kept` for each of the tokens, if they were asked for.
     """
     given = dict(
         key=key, logits=target_logits, node_tokens=draft_tokens, parents=parents, params=params, position=position,
         history=history, bias=bias, mask=mask, slots=slots, stop_ids=stop_ids,
     )  # fmt: skip
     return op.verify_tree(
-        IN_JAX, given, vocab_size=vocab_size, order=order, truncate=truncate, noise_dtype=noise_dtype,
+        IN_JAX, given, vocab_size=vocab_size, order=order, num_logprobs=num_logprobs, logprobs_mode=logprobs_mode,
+        return_kept=return_kept, max_kept=max_kept, truncate=truncate, noise_dtype=noise_dtype,
         implementation=implementation, batch_axis_name=batch_axis_name, vocab_axis_name=vocab_axis_name,
     )  # fmt: skip
 
@@ -256,7 +268,7 @@ def unflatten_drafts(
     cu_num_drafts: Annotated[Integers, "B"],
     max_drafts: int,
     *,
-    draft_probs: Annotated[Floats, "N V"] | None = None,
+    draft_probs: Annotated[Floats, "N V"] | SparseProbs[Any] | None = None,
     bonus_logits: Annotated[Floats, "B V"] | None = None,
 ) -> PaddedDrafts[jax.Array]:
     """Converts an engine's flat layout into the arguments of `rejection_sample`. It copies the rows.
@@ -269,7 +281,7 @@ def unflatten_drafts(
       draft_tokens: `[N]`, all the requests' drafts.
       cu_num_drafts: `[B]`, the running total of the draft counts, with no leading 0.
       max_drafts: S, at least the largest count.
-      draft_probs: `[N, V]`.
+      draft_probs: `[N, V]`, or `SparseProbs` with N rows.
       bonus_logits: `[B, V]`.
 
     Returns:

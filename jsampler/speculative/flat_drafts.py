@@ -10,10 +10,10 @@ from jsampler._arrays import rows
 from jsampler._arrays.libraries import array_namespace, device
 from jsampler._call import host, limits
 from jsampler._call.front_end import FrontEnd
-from jsampler.results import PaddedDrafts
+from jsampler.results import PaddedDrafts, SparseProbs
 
 
-def _check_shapes(logits: Any, tokens: Any, ends: Any, probs: Any, bonus: Any) -> None:
+def _check_shapes(logits: Any, tokens: Any, ends: Any, probs: Any, ids: Any, bonus: Any) -> None:
     if tokens.ndim != 1 or ends.ndim != 1:
         shapes = f"{tuple(tokens.shape)} and {tuple(ends.shape)}"
         raise ValueError(f"draft_tokens and cu_num_drafts must have one axis, got {shapes}")
@@ -21,6 +21,7 @@ def _check_shapes(logits: Any, tokens: Any, ends: Any, probs: Any, bonus: Any) -
     for name, x, count in (
         ("target_logits", logits, total + batch * (bonus is None)),
         ("draft_probs", probs, total),
+        ("draft_probs.ids", ids, total),
         ("bonus_logits", bonus, batch),
     ):
         if x is not None and (x.ndim != 2 or x.shape[0] != count):
@@ -41,11 +42,13 @@ def unflatten_drafts(
     bonus_logits: Any,
 ) -> PaddedDrafts[Any]:
     max_drafts = limits.static_integer("max_drafts", max_drafts, 0)
+    ids, draft_probs = draft_probs if isinstance(draft_probs, SparseProbs) else (None, draft_probs)
     arrays = {
         "logits": front.array("target_logits", target_logits),
         "tokens": front.integers("draft_tokens", draft_tokens),
         "ends": front.integers("cu_num_drafts", cu_num_drafts),
         "probs": None if draft_probs is None else front.array("draft_probs", draft_probs),
+        "ids": None if ids is None else front.integers("draft_probs.ids", ids),
         "bonus": None if bonus_logits is None else front.array("bonus_logits", bonus_logits),
     }
     _check_shapes(**arrays)
@@ -67,7 +70,7 @@ def _rows_or(fill: Any, flat: Any, index: Any, is_real: Any) -> Any:
     return xp.where(is_real[..., None] if flat.ndim == 2 else is_real, taken, fill)
 
 
-def _unflatten(max_drafts: int, logits: Any, tokens: Any, ends: Any, probs: Any, bonus: Any) -> Any:
+def _unflatten(max_drafts: int, logits: Any, tokens: Any, ends: Any, probs: Any, ids: Any, bonus: Any) -> Any:
     """Each array may have unused rows at its end."""
     xp = array_namespace(ends)
     starts = xp.concat([xp.zeros_like(ends[:1]), ends[:-1]])
@@ -85,4 +88,5 @@ def _unflatten(max_drafts: int, logits: Any, tokens: Any, ends: Any, probs: Any,
     index, is_draft = index[:, :-1], is_draft[:, :-1]
     tokens = xp.where((tokens >= 0) & (tokens < limits.INT32_MAX), tokens, -1)
     probs = None if probs is None else _rows_or(0, probs, index, is_draft)
+    probs = probs if ids is None else SparseProbs(_rows_or(-1, ids, index, is_draft), probs)
     return logits, _rows_or(-1, tokens, index, is_draft), probs, counts

@@ -8,8 +8,8 @@ from jsampler import results
 from jsampler._call import limits
 from jsampler._call.description import Operation
 from jsampler._call.front_end import Arguments, FrontEnd
-from jsampler.speculative import xla, xla_tree
-from jsampler.xla import sampling, weights
+from jsampler.speculative import token_map, xla, xla_tree
+from jsampler.xla import sampling
 from pallas_kernels.launches.rejection_sample import plan_rejection
 from pallas_kernels.launches.sample import plan_sample
 from pallas_kernels.launches.verify_tree import plan_tree
@@ -20,22 +20,36 @@ from pallas_kernels.spec.operands import Operands
 _VERIFIED = "tokens", "status", "num_tokens"
 
 DRAFT = Operation("draft", ("tokens", "status"), sampling.sample, plan_sample, purpose=Purpose.DRAFT)
-RECOVER = Operation("sample_recovered", ("tokens",), weights.sample_weights, plan_weights, purpose=Purpose.RECOVER)
+RECOVER = Operation("sample_recovered", ("tokens",), xla.sample_recovered, plan_weights, purpose=Purpose.RECOVER)
 REJECTION_SAMPLE = Operation("rejection_sample", _VERIFIED, xla.rejection_sample, plan_rejection, verifies=True)
 VERIFY_TREE = Operation("verify_tree", (*_VERIFIED, "nodes"), xla_tree.verify_tree, plan_tree, verifies=True)
 
 
-def draft(front: FrontEnd, given: Arguments, **options: Any) -> results.DraftResult[Any]:
+def require_step(given: Arguments) -> None:
     if given["step"] is None:
         raise TypeError(
             "step is required, since drafts that share a step share their noise, which biases the output. "
             "Pass step=0 for the first draft of a round, step=1 for the second, and so on."
         )
-    return results.draft_result(front.call(DRAFT, given, options))
+
+
+def draft(front: FrontEnd, given: Arguments, **options: Any) -> results.DraftResult[Any]:
+    require_step(given)
+    ids = given.pop("token_map")
+    inputs = front.gather(given, options)
+    if ids is not None:
+        token_map.apply(front, ids, inputs, options)
+    return results.draft_result(front.execute(DRAFT, inputs, options))
+
+
+def _with_sparse_apart(given: Arguments) -> Arguments:
+    if isinstance(given["draft_probs"], results.SparseProbs):
+        given["q_ids"], given["q_probs"] = given.pop("draft_probs")
+    return given
 
 
 def sample_recovered(front: FrontEnd, given: Arguments, **options: Any) -> Any:
-    return front.call(RECOVER, given, options).tokens
+    return front.call(RECOVER, _with_sparse_apart(given), options).tokens
 
 
 def verify_tree(front: FrontEnd, given: Arguments, **options: Any) -> results.TreeResult[Any]:
@@ -45,7 +59,7 @@ def verify_tree(front: FrontEnd, given: Arguments, **options: Any) -> results.Tr
 def rejection_sample(front: FrontEnd, given: Arguments, **options: Any) -> results.RejectionResult[Any]:
     given["draft_temperature"] = _temperature(given["draft_temperature"], given["draft_logits"])
     num_drafts = given.pop("num_drafts")
-    inputs = front.gather(given, options)
+    inputs = front.gather(_with_sparse_apart(given), options)
     most = _most_drafts(inputs)
     counts = front.converted({"num_drafts": most if num_drafts is None else num_drafts, **_row_counts(inputs)})
     inputs.named.update(counts)
@@ -84,6 +98,6 @@ def _row_counts(inputs: Operands[Any]) -> dict[str, int]:
     counts, named = {}, inputs.named
     if "target_rows" in named and inputs.logits.ndim:
         counts["num_target_rows"] = inputs.logits.shape[0]
-    if "draft_rows" in named and (q := named.get("draft_probs", named.get("draft_logits"))) is not None and q.ndim:
+    if "draft_rows" in named and (q := inputs.q) is not None and q.ndim:
         counts["num_draft_rows"] = q.shape[0]
     return counts

@@ -1,4 +1,4 @@
-"""`rejection_sample` in XLA. P is the target's distribution, and Q the one that the draft was drawn from."""
+"""Verification and recovery in XLA. P is the target's distribution, and Q the one that the draft was drawn from."""
 
 from __future__ import annotations
 
@@ -6,42 +6,36 @@ import jax
 import jax.numpy as jnp
 
 from jsampler._arrays import bits
-from jsampler.xla import ranking
-from jsampler.xla.logprobs import pick
+from jsampler.speculative.xla_draft import Q, drafted_from
 from jsampler.xla.paths import is_stop
-from jsampler.xla.sampling import MakeShard, Problem
-from jsampler.xla.shard import log_weights
+from jsampler.xla.processing import out_of_range
+from jsampler.xla.sampling import MakeShard, Problem, unless_absent
+from jsampler.xla.shard import Shard
 from jsampler.xla.split import Split
 from jsampler.xla.truncation import Truncation
-from jsampler.xla.weights import draft_distribution, positive, recover, widened
+from jsampler.xla.weights import positive, widened
 from pallas_kernels.spec import noise
 from pallas_kernels.spec.noise import Purpose
 from pallas_kernels.spec.operands import Operands, Results
-from pallas_kernels.spec.options import GREEDY_BELOW, Options, Status
-from pallas_kernels.spec.record import Entry
+from pallas_kernels.spec.options import Options, Status
 
 
-def _draft_softmax(local: Operands[jax.Array], split: Split, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Q, and which of this shard's rows are not finite. With temperature 0 or no finite top, Q is on the draft."""
-    assert local.draft_temperature is not None
-    stored = widened(local, logits, -jnp.inf)
-    x, temperature = ranking.canonical(stored), local.draft_temperature[:, None]
-    top, is_warm = split.gather(x.max(-1)).max(0), temperature >= GREEDY_BELOW
-    weights = jnp.exp(log_weights(x, top, 1 / jnp.where(is_warm, temperature, 1)))
-    softmax = weights / split.total(weights.sum(-1, keepdims=True))
-    q = jnp.where((is_warm & jnp.isfinite(top))[..., None], softmax, draft_distribution(local, x.shape[-1]))
-    return q, ~(stored < jnp.inf).all(-1)
+def _recover(shard: Shard, split: Split, p: jax.Array, q: Q, step: jax.Array) -> jax.Array:
+    """The race on the residual, or on P if that is empty."""
+    residual = q.taken_from(p)
+    weights = jnp.where(split.total((residual > 0).any(-1, keepdims=True)), residual, p)
+    return split.best(shard.race_weights(weights, Purpose.RECOVER, step))
 
 
-def _drafted_from(problem: Problem) -> tuple[jax.Array, jax.Array]:
-    """Q `[B, S, V]`, and which of this shard's rows of it are not finite."""
-    local = problem.local
-    if local.draft_logits is not None:
-        return _draft_softmax(local, problem.split, local.draft_logits)
-    q = draft_distribution(local, problem.shard.shape[-1])
-    if local.draft_probs is None:
-        return q, jnp.zeros((1, q.shape[1]), bool)
-    return q, ~(widened(local, local.draft_probs) < jnp.inf).all(-1)
+def sample_recovered(
+    operands: Operands[jax.Array], options: Options, split: Split, make_shard: MakeShard
+) -> Results[jax.Array]:
+    local, step = split.localise(operands, options.vocab), jnp.zeros((1, 1), jnp.int32)
+    p, (q, _) = positive(widened(local, local.probs)), drafted_from(local, split)
+    _ = local.draft_tokens  # Beside a Q, the draft changes nothing.
+    return Results(
+        tokens=jnp.where(out_of_range(operands), -1, _recover(make_shard(local, options), split, p, q, step))
+    )
 
 
 def _leading(passes: jax.Array) -> jax.Array:
@@ -53,12 +47,12 @@ def _verify(problem: Problem, truncation: Truncation, drafts: jax.Array) -> tupl
     local, split, shard, dtype = problem.local, problem.split, problem.shard, problem.options.noise_dtype
     count, greedy = shard.shape[1] - 1, problem.rules.greedy
     assert local.draft_tokens is not None
-    draft_index, tokens = jnp.arange(count, dtype=jnp.int32)[None], local.draft_tokens[..., None]
+    draft_index, tokens = jnp.arange(count, dtype=jnp.int32)[None], local.draft_tokens
     # P(x) comes straight from the logit of x. So XLA need write out P only where a token is recovered.
-    ids = bits.pad_to(tokens[..., 0], count + 1, -1)[..., None] + shard.offset
+    ids = bits.pad_to(tokens, count + 1, -1)[..., None] + shard.offset
     p_x = truncation.probs_of(shard.at(ids), ids)[:, :-1, 0]
-    p, (q, broken) = truncation.probs()[:, :-1], _drafted_from(problem)
-    p_x, q_x, broken = split.total((p_x, pick(q, tokens)[..., 0], broken))
+    p, (q, broken) = truncation.probs()[:, :-1], drafted_from(local, split)
+    p_x, q_x, broken = split.total((p_x, q.at(tokens), broken))
     ratio = jnp.where(p_x > 0, jnp.where(greedy, 1, p_x / q_x), 0)
     coins = noise.coin(jnp, shard.keys(Purpose.ACCEPT, draft_index), dtype)
 
@@ -70,14 +64,15 @@ def _verify(problem: Problem, truncation: Truncation, drafts: jax.Array) -> tupl
             weights.append(jnp.where(weights[-1] > 0, jnp.minimum(weights[-1] * ratio[:, j], 1), 0))
         w = jnp.stack(weights, 1)
         p = p * w[:, :-1, None]
-        rest = bits.pad_to(split.total(positive(p - q).sum(-1))[:, 1:], ratio.shape[1])
+        rest = bits.pad_to(split.total(q.taken_from(p).sum(-1))[:, 1:], ratio.shape[1])
         w, length = w[:, 1:], draft_index + 1
         chance = jnp.where(length == drafts, w, rest / (rest + (1 - w)))
         accepted = jnp.where((length <= drafts) & ((w >= 1) | (coins < chance)), length, 0).max(-1, keepdims=True)
 
     at = jnp.minimum(accepted, p.shape[1] - 1)[..., None]
-    p, q = (jnp.take_along_axis(x, at, 1) for x in (p, q))
-    return accepted, recover(shard, split, p, jnp.where(greedy[..., None], 0, q), accepted), broken
+    p, q = jax.tree.map(lambda x: jnp.take_along_axis(x, at, 1), (p, q))
+    q = q._replace(probs=jnp.where(greedy[..., None], 0, q.probs))
+    return accepted, _recover(shard, split, p, q, accepted), broken
 
 
 def rejection_sample(
@@ -111,10 +106,5 @@ def rejection_sample(
         tokens = jnp.where(draft_index <= first_stop, tokens, -1)
     status = jnp.where(draft_index <= deciding, status, 0)
     status = status | jnp.where(asked != drafts, jnp.int32(Status.BAD_PARAMS), 0)
-
-    def if_emitted(entry: Entry, x: jax.Array) -> jax.Array:
-        emitted = jnp.expand_dims(tokens >= 0, range(2, x.ndim))
-        return jnp.where(emitted, x, jnp.asarray(entry.neutral, x.dtype))
-
-    extras = problem.extras(tokens).map(if_emitted)
+    extras = unless_absent(problem.extras(tokens), tokens, -jnp.inf)
     return extras.replace(tokens=tokens, num_tokens=accepted + 1, status=jnp.bitwise_or.reduce(status, axis=-1))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jsampler.xla.groups import take
 from jsampler.xla.paths import Tree, is_stop
-from jsampler.xla.sampling import MakeShard, Problem
+from jsampler.xla.sampling import MakeShard, Problem, unless_absent
 from jsampler.xla.split import Split
 from pallas_kernels.spec.operands import Operands, Results
 from pallas_kernels.spec.options import Options, Status
@@ -35,6 +35,10 @@ def verify_tree(
     tokens, nodes = (_greatest_at(tree.depths, jnp.where(visited, x, -1), -1) for x in (drawn, index))
     illegal = ~tree.attached & (operands.parents >= 0) & (index > 0)
     status = jnp.where(visited, problem.status(), 0) | jnp.where(illegal, jnp.int32(Status.BAD_PARAMS), 0)
-    return Results(
+
+    def along_path(_: object, x: jax.Array) -> jax.Array:
+        return jnp.take_along_axis(x, jnp.expand_dims(jnp.maximum(nodes, 0), range(2, x.ndim)), 1)
+
+    return unless_absent(problem.extras(drawn).map(along_path), tokens, -jnp.inf).replace(
         tokens=tokens, nodes=nodes, num_tokens=visited.sum(-1, jnp.int32), status=jnp.bitwise_or.reduce(status, axis=-1)
     )

@@ -10,11 +10,21 @@ import typing as _typing
 from jsampler import _stored
 from jsampler.implementation import Choice, FallbackWarning
 from jsampler.params import Status
-from jsampler.results import DraftResult, KeptIds, Logprobs, PaddedDrafts, RejectionResult, SampleResult, TreeResult
+from jsampler.results import (
+    DraftResult,
+    KeptIds,
+    Logprobs,
+    PaddedDrafts,
+    RejectionResult,
+    SampleResult,
+    SparseProbs,
+    TreeResult,
+)
 from jsampler.torch._runtime.routes import Route, force_dlpack, last_route
 from jsampler.torch._runtime.warming import Precompiled, precompile, warm_up
+from jsampler.torch.draft_layer import DraftLayer, draft_from_hidden, prepare_draft_layer, refresh_draft_layer
 from jsampler.torch.history import History
-from jsampler.torch.logprobs import kept_logprobs, token_logprobs
+from jsampler.torch.logprobs import kept_logprobs, token_logprobs, top_logprobs, top_logprobs_from_hidden
 from jsampler.torch.masks import allowed_ids_mask, bad_words_mask, min_length_mask, pack_mask, unpack_mask
 from jsampler.torch.output_layer import (
     OutputLayer,
@@ -31,6 +41,7 @@ from jsampler.torch.speculative import draft, rejection_sample, sample_recovered
 
 __all__ = [
     "Choice",
+    "DraftLayer",
     "DraftResult",
     "FallbackWarning",
     "History",
@@ -43,12 +54,14 @@ __all__ = [
     "Route",
     "SampleResult",
     "SamplingParams",
+    "SparseProbs",
     "Status",
     "TreeResult",
     "allowed_ids_mask",
     "bad_words_mask",
     "choose_screen",
     "draft",
+    "draft_from_hidden",
     "dry_bias",
     "exponential_noise",
     "force_dlpack",
@@ -58,10 +71,12 @@ __all__ = [
     "no_repeat_ngram_mask",
     "pack_mask",
     "precompile",
+    "prepare_draft_layer",
     "prepare_output_layer",
     "process_logits",
     "random_sample",
     "redraw_logits",
+    "refresh_draft_layer",
     "refresh_output_layer",
     "rejection_sample",
     "sample",
@@ -70,6 +85,8 @@ __all__ = [
     "sample_with_redraw",
     "screen_candidates",
     "token_logprobs",
+    "top_logprobs",
+    "top_logprobs_from_hidden",
     "topk_gumbel_sample",
     "unflatten_drafts",
     "unpack_mask",

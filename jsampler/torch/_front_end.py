@@ -53,6 +53,18 @@ def _listed_device(value: Any) -> torch.device | None:
     return value.device if isinstance(value, Tensor) else None
 
 
+def make_plain(inputs: Operands[Any]) -> bool:
+    """Turns arrays and subclasses into ordinary tensors. Returns whether any of them was fake."""
+    has_fakes = False
+    for name, x in list(inputs.named.items()):
+        if isinstance(x, np.ndarray):
+            inputs.named[name] = torch.as_tensor(x, device=inputs.main.device)
+        elif isinstance(x, Tensor) and type(x) is not Tensor:
+            inputs.named[name] = plain(argument(name, inputs), x)
+            has_fakes = has_fakes or is_fake(x)
+    return has_fakes
+
+
 class InTorch(FrontEnd):
     """An operation runs where its logits are. Array code needs a `device`, from `on` or `beside`."""
 
@@ -123,12 +135,7 @@ class InTorch(FrontEnd):
         """Straight on the call's route, or through the custom operator if a tracer or autograd must see it."""
         traced = torch.compiler.is_compiling()
         if traced or not _ORDINARY.issuperset(map(type, inputs.named.values())):
-            for name, x in list(inputs.named.items()):
-                if isinstance(x, np.ndarray):
-                    inputs.named[name] = torch.as_tensor(x, device=inputs.main.device)
-                elif isinstance(x, Tensor) and type(x) is not Tensor:
-                    inputs.named[name] = plain(argument(name, inputs), x)
-                    traced = traced or is_fake(x)
+            traced = make_plain(inputs) or traced
         if operation.has_backward:
             inputs = _learned.through_logits(operation, inputs, options)
             if not traced and in_transform():
@@ -177,6 +184,11 @@ class InTorch(FrontEnd):
     def run(self, function: Callable[..., Any], static: tuple[Any, ...], batch: tuple[int, ...], **arrays: Any) -> Any:
         result = function(*static, **arrays)
         return result.contiguous() if isinstance(result, Tensor) else result
+
+    def in_chunks(self, function: Callable[[Arguments], Any], size: int, rows: Arguments) -> Any:
+        chunks = zip(*(x.split(size) for x in rows.values()), strict=True)
+        results = [function(dict(zip(rows, chunk, strict=True))) for chunk in chunks]
+        return type(results[0])(*map(torch.cat, zip(*results, strict=True)))
 
 
 IN_TORCH = InTorch()

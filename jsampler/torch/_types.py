@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Annotated, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 from torch import Generator, Tensor, device
 
 from jsampler._call import types
 
 Device: TypeAlias = device | str | None
+Group: TypeAlias = Annotated[Any, "a ProcessGroup of torch.distributed, or None"]
 Seed: TypeAlias = int | Annotated[Tensor, "int64: a scalar, or *B"] | Generator | None
 FloatPerRow: TypeAlias = Annotated[Tensor | types.Floats, "a scalar, or *B"]
 IntegerPerRow: TypeAlias = Annotated[Tensor | types.Integers, "a scalar, or *B"]

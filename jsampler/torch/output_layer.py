@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from jsampler import _stored
+from jsampler._arrays import products
 from jsampler._arrays.rows import as_flags
 from jsampler._call.types import Implementation, LogprobsMode, Order
 from jsampler.implementation import Choice
@@ -18,16 +18,13 @@ from jsampler.output_layer.choice import Settings
 from jsampler.output_layer.quantising import Quantised
 from jsampler.results import SampleResult
 from jsampler.torch._front_end import IN_TORCH
-from jsampler.torch._runtime.plain_kernels import has_kernels, launch
-from jsampler.torch._runtime.wrappers import dense
+from jsampler.torch._layers import call_tensors, checked_tensors, current, held, runs_kernels
+from jsampler.torch._runtime.plain_kernels import launch, with_count
 from jsampler.torch._types import Bias, IntegerPerRow, Mask, Seed, Slots
 from jsampler.torch.history import History
 from jsampler.torch.params import DEFAULT_PARAMS, Params
 from pallas_kernels.output_layer.bound_logits import bound_kernels
 from pallas_kernels.output_layer.rescore import flag_kernels, rescore_kernels, warps_for
-from pallas_kernels.simt.kernel import Kernel
-from pallas_kernels.simt.language import I32
-from pallas_kernels.simt.memory import ArraySpec
 
 
 class OutputLayer(NamedTuple):
@@ -72,17 +69,8 @@ def prepare_output_layer(
     Returns:
       A layer that holds `weight` and `bias` themselves, and adds an int8 copy of the weights.
     """
-    values = _current("weight", weight)
-    added = None if bias is None else _current("bias", bias, values)
-    examples = None if examples is None else _current("examples", examples, values)
-    checks.check_new_layer(torch, values, added, examples)
-    quantised = quantising.quantise(torch, values, examples)
-    return OutputLayer(_held(weight), None if bias is None else _held(bias), quantised, _stamp_of(values))
-
-
-def _held(x: Tensor) -> Tensor:
-    """A parameter or a view of one is kept as it is, so that `.data = ...` is seen. A copy loses its graph."""
-    return x.detach() if x._base is None and x.grad_fn is not None else x
+    values, _, examples = checked_tensors(weight, bias, examples)
+    return OutputLayer(held(weight), held(bias), quantising.quantise(torch, values, examples), _stamp_of(values))
 
 
 @torch.inference_mode()  # In which alone a layer that was prepared in that mode may be written.
@@ -103,7 +91,7 @@ def refresh_output_layer(layer: OutputLayer) -> OutputLayer:
     Returns:
       The same layer.
     """
-    weight = _current("weight", _checked(layer).weight, layer.quantised.rows)
+    weight = current("weight", _checked(layer).weight, layer.quantised.rows)
     checks.check_layer(weight, layer.bias)
     checks.check_copy(weight, layer.quantised)
     quantising.requantise(torch, weight, layer.quantised, in_place=True)
@@ -253,30 +241,9 @@ def choose_screen(
     return Choice(*Steps(hidden, _checked(layer), params, settings).choose())
 
 
-def _current(name: str, value: Any, beside: Tensor | None = None) -> Tensor:
-    """The values that `value` has now, as a plain tensor without a gradient."""
-    tensor = dense(name, value.detach() if type(value) is torch.nn.Parameter else value)  # Which is quicker.
-    if beside is not None and tensor.device != beside.device:
-        raise ValueError(f"{name} is on {tensor.device}, but the layer was prepared on {beside.device}")
-    return tensor.detach() if tensor.requires_grad else tensor
-
-
 def _stamp_of(weight: Tensor) -> list[int]:
     """Where the weights are, and how often PyTorch has seen them change."""
     return [weight.data_ptr(), 0 if weight.is_inference() else weight._version]
-
-
-def _product(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    with torch.autocast(hidden.device.type, enabled=False):
-        if hidden.is_cuda and hidden.dtype == weight.dtype != torch.float32:
-            logits = torch.mm(hidden, weight.T, out_dtype=torch.float32)
-        else:
-            logits = torch.cat([hidden.float() @ part.T for part in quantising.chunks(torch, weight)], 1)
-    return logits if bias is None else logits + bias
-
-
-def _plan_bounds(specs: Mapping[str, ArraySpec]) -> list[Kernel]:
-    return bound_kernels({**specs, "count": ArraySpec((), I32, by_value=True)})
 
 
 def _like_logits(hidden: Tensor, weight: Tensor) -> Tensor:
@@ -293,7 +260,7 @@ def _bounds(
         return [_like_logits(hidden, weight).fill_(edge) for edge in (-math.inf, math.inf)]
     layer = Quantised(*quantised)
     if kernels:
-        return launch(_plan_bounds, ("hidden",), hidden=hidden, bias=bias, **layer._asdict())
+        return launch(with_count(bound_kernels), ("hidden",), hidden=hidden, bias=bias, **layer._asdict())
     with torch.autocast(hidden.device.type, enabled=False):
         return [*quantising.bounds(torch, hidden, layer, bias)]
 
@@ -310,9 +277,9 @@ def _rescore(
     if kernels:
         by_row = {"hidden": hidden, "candidates": bits, "others": others}
         return launch(rescore_kernels, by_row.keys(), **by_row, weight=weight, bias=bias, rows=rows)
-    found = torch.cat([quantising.checksums(torch, part) for part in quantising.chunks(torch, weight)])
+    found = torch.cat([quantising.checksums(torch, part) for part in products.chunks(torch, weight)])
     wanted, edited = as_flags(bits, len(weight)), found != rows[:, 3]
-    return [*steps.select_rescored(torch, _product(hidden, weight, bias), wanted, edited, others)]
+    return [*steps.select_rescored(torch, products.logits(hidden, weight, bias), wanted, edited, others)]
 
 
 def _rescored_like(hidden: Tensor, weight: Tensor, *arguments: Any) -> list[Tensor]:
@@ -328,27 +295,14 @@ _rescore_operator = torch.library.custom_op("jsampler::rescore", _rescore, mutat
 _rescore_operator.register_fake(_rescored_like)
 
 
-def _require_attached(name: str, x: Tensor | None) -> None:
-    if type(x) is Tensor and x._base is not None and x.untyped_storage() is not x._base.untyped_storage():
-        raise ValueError(f"{name} is a view of a tensor whose .data was replaced: prepare the layer from a new view")
-
-
 class Steps(steps.Steps):
     xp, front = torch, IN_TORCH
 
     def __init__(self, hidden: Tensor, layer: Any, params: Params, settings: Settings) -> None:
         self.is_compiling = torch.compiler.is_compiling()
-        if not self.is_compiling:
-            _require_attached("weight", layer.weight)
-            _require_attached("bias", layer.bias)
-        rows = layer.quantised.rows
-        hidden, weight = _current("hidden", hidden, rows), _current("weight", layer.weight, rows)
-        bias = None if layer.bias is None else _current("bias", layer.bias, rows)
-        super().__init__(hidden, weight, bias, layer.quantised, params, settings)
+        super().__init__(*call_tensors(hidden, layer), layer.quantised, params, settings)
         self.stamp = layer.stamp
-        self.kernels = has_kernels(hidden.device, settings.implementation)
-        if settings.implementation == "pallas" and not self.kernels and not hidden.is_cuda:
-            raise ValueError(f"implementation='pallas' cannot run: it needs a GPU, and hidden is on {hidden.device}")
+        self.kernels = runs_kernels(self.states, settings.implementation)
 
     def has_kernels(self) -> bool:
         return self.kernels
@@ -359,7 +313,7 @@ class Steps(steps.Steps):
         return super().drawback()
 
     def product(self) -> Tensor:
-        return self._batched(_product(self.states, self.weight, self.bias))
+        return self._batched(products.logits(self.states, self.weight, self.bias))
 
     def bounds(self) -> list[Tensor]:
         bounds = _bounds_operator if self.is_compiling else _bounds

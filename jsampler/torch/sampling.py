@@ -20,10 +20,11 @@ from jsampler._call.front_end import Arguments
 from jsampler._call.types import Implementation, LogprobsMode, Order
 from jsampler.results import SampleResult
 from jsampler.sampling import op
+from jsampler.torch._distributed.front_end import over_ranks
 from jsampler.torch._front_end import IN_TORCH, InTorch
 from jsampler.torch._runtime import dlpack
 from jsampler.torch._runtime.wrappers import Tensors, Unwrapped, in_transform
-from jsampler.torch._types import Bias, Device, FloatPerRow, IntegerPerRow, Mask, Seed, Slots
+from jsampler.torch._types import Bias, Device, FloatPerRow, Group, IntegerPerRow, Mask, Seed, Slots
 from jsampler.torch.history import History
 from jsampler.torch.params import DEFAULT_PARAMS, Params
 
@@ -44,9 +45,11 @@ def sample(
     logprobs_mode: LogprobsMode | None = None,
     return_kept: bool = False,
     max_kept: int | None = None,
+    return_entropy: bool = False,
     truncate: bool = True,
     noise_dtype: torch.dtype = torch.float32,
     implementation: Implementation = None,
+    group: Group = None,
 ) -> SampleResult[Tensor]:
     """Draws a token from each row, after the mask, bias, penalties, temperature and filters.
 
@@ -56,23 +59,25 @@ def sample(
 
     Args:
       seed: an integer or an int64 tensor with one per row; or None or a `torch.Generator`, for fresh noise.
-      logits: `[..., V]`.
+      logits: `[..., V]`. A `DTensor` may be split on any of its axes.
       params: numbers, or tensors with a value per row.
       position: a scalar or `[B]`, which a seed requires. Each position has noise of its own.
       logprobs_mode: None stands for "raw_logprobs", but a call that returns logprobs and a kept set must name it.
-      vocab_size, history, bias, mask, order, slots, num_logprobs, return_kept, max_kept, truncate, noise_dtype,
-        implementation: as in `jsampler.sample`.
+      group: the process group whose ranks each pass an equal share of the vocabulary, in rank order. Every rank gets
+        the whole result.
+      vocab_size, history, bias, mask, order, slots, num_logprobs, return_kept, max_kept, return_entropy, truncate,
+        noise_dtype, implementation: as in `jsampler.sample`.
 
     Returns:
-      Int64 `.tokens` and int32 `.status`, both `[...]`, with `.logprobs` and `.kept` if they were asked for.
+      Int64 `.tokens` and int32 `.status`, both `[...]`, with any `.logprobs`, `.kept` and `.entropy` asked for.
     """
     given = dict(
         key=seed, logits=logits, params=params, position=position, history=history, bias=bias, mask=mask, slots=slots
     )
-    return op.sample(
+    return over_ranks(op.sample, logits, group)(
         IN_TORCH, given, vocab_size=vocab_size, order=order, num_logprobs=num_logprobs, logprobs_mode=logprobs_mode,
-        return_kept=return_kept, max_kept=max_kept, truncate=truncate, noise_dtype=noise_dtype,
-        implementation=implementation,
+        return_kept=return_kept, max_kept=max_kept, return_entropy=return_entropy, truncate=truncate,
+        noise_dtype=noise_dtype, implementation=implementation,
     )  # fmt: skip
 
 

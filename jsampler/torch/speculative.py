@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
 
 from jsampler._call.types import Implementation, LogprobsMode, Method, Order
-from jsampler.results import DraftResult, PaddedDrafts, RejectionResult, TreeResult
+from jsampler.results import DraftResult, PaddedDrafts, RejectionResult, SparseProbs, TreeResult
 from jsampler.speculative import flat_drafts, op
 from jsampler.torch._front_end import IN_TORCH, InTorch
 from jsampler.torch._types import Bias, Device, FloatPerRow, Ids, IntegerPerRow, Mask, Seed, Slots, StopIds
@@ -35,6 +35,8 @@ def draft(
     return_kept: bool = False,
     max_kept: int | None = None,
     return_probs: bool = True,
+    max_probs: int | None = None,
+    token_map: Annotated[Ids, "V"] | None = None,
     truncate: bool = True,
     noise_dtype: torch.dtype = torch.float32,
     implementation: Implementation = None,
@@ -52,19 +54,19 @@ def draft(
       step: which draft of the round this is, from 0. It is required.
       method: the one that `rejection_sample` will be given. "coupled" needs a seed.
       params, vocab_size, history, bias, mask, order, slots, num_logprobs, logprobs_mode, return_kept, max_kept,
-        return_probs, truncate, noise_dtype, implementation: as in `jsampler.draft`.
+        return_probs, max_probs, token_map, truncate, noise_dtype, implementation: as in `jsampler.draft`.
 
     Returns:
-      What `sample` returns, and `.probs` `[..., V]` for `rejection_sample`.
+      What `sample` returns, and `.probs` for `rejection_sample`: `[..., V]`, or `SparseProbs` with `max_probs`.
     """
     given = dict(
         key=seed, logits=logits, step=step, params=params, position=position, history=history, bias=bias, mask=mask,
-        slots=slots,
+        slots=slots, token_map=token_map,
     )  # fmt: skip
     return op.draft(
         IN_TORCH, given, method=method, vocab_size=vocab_size, order=order, num_logprobs=num_logprobs,
         logprobs_mode=logprobs_mode, return_kept=return_kept, max_kept=max_kept, return_probs=return_probs,
-        truncate=truncate, noise_dtype=noise_dtype, implementation=implementation,
+        max_probs=max_probs, truncate=truncate, noise_dtype=noise_dtype, implementation=implementation,
     )  # fmt: skip
 
 
@@ -72,7 +74,7 @@ def sample_recovered(
     seed: Seed,
     target_probs: Annotated[Tensor, "*B V"],
     draft_tokens: Annotated[Tensor, "*B"],
-    draft_probs: Annotated[Tensor, "*B V"] | None = None,
+    draft_probs: Annotated[Tensor, "*B V"] | SparseProbs[Any] | None = None,
     *,
     position: IntegerPerRow | None = None,
     step: IntegerPerRow = 0,
@@ -89,7 +91,7 @@ def sample_recovered(
       seed: an integer or an int64 tensor with one per row; or None or a `torch.Generator`, for fresh noise.
       target_probs: P, `[..., V]`.
       draft_tokens: `[...]`.
-      draft_probs: Q, `[..., V]`, or None if it is all on the draft.
+      draft_probs: Q, as `[..., V]` or `SparseProbs`, or None if it is all on the draft.
       step: the rejected draft's place in its round.
       position: a scalar or `[B]`, which a seed requires. Each position has noise of its own.
       vocab_size, noise_dtype, implementation: as in `jsampler.sample_recovered`.
@@ -109,7 +111,7 @@ def rejection_sample(
     seed: Seed,
     target_logits: Annotated[Tensor, "*B S+1 V"],
     draft_tokens: Annotated[Tensor, "*B S"],
-    draft_probs: Annotated[Tensor, "*B S V"] | None = None,
+    draft_probs: Annotated[Tensor, "*B S V"] | SparseProbs[Any] | None = None,
     params: Params = DEFAULT_PARAMS,
     *,
     num_drafts: IntegerPerRow | None = None,
@@ -144,7 +146,8 @@ def rejection_sample(
       seed: an integer or an int64 tensor with one per row; or None or a `torch.Generator`, for fresh noise.
       target_logits: `[B, S + 1, V]`. Row j is the target's prediction after j drafts.
       draft_tokens: `[B, S]`.
-      draft_probs: `[B, S, V]` from `draft`, or None if the drafter is deterministic.
+      draft_probs: from `draft`, as `[B, S, V]` or as `SparseProbs` of `[B, S, N]`; or None if the drafter is
+        deterministic.
       method: "token", "block" or "coupled". "coupled" needs the seed that `draft` had.
       position: that of the round's first new token, which a seed requires.
       draft_logits: in place of `draft_probs`, for drafts that were drawn with a temperature and nothing else.
@@ -183,6 +186,10 @@ def verify_tree(
     order: Order = "vllm",
     slots: Slots | None = None,
     stop_ids: StopIds | None = None,
+    num_logprobs: int | None = None,
+    logprobs_mode: LogprobsMode | None = None,
+    return_kept: bool = False,
+    max_kept: int | None = None,
     truncate: bool = True,
     noise_dtype: torch.dtype = torch.float32,
     implementation: Implementation = None,
@@ -199,18 +206,20 @@ def verify_tree(
       draft_tokens: `[B, T]`, each node's token. The root's is ignored.
       parents: `[B, T]`, or `[T]` for all requests. A parent precedes its node, and -1 marks padding.
       position: that of the round's first new token, which a seed requires.
-      params, vocab_size, history, bias, mask, order, slots, stop_ids, truncate, noise_dtype, implementation: as in
-        `jsampler.verify_tree`.
+      params, vocab_size, history, bias, mask, order, slots, stop_ids, num_logprobs, logprobs_mode, return_kept,
+        max_kept, truncate, noise_dtype, implementation: as in `jsampler.verify_tree`.
 
     Returns:
-      `.tokens` and the `.nodes` that they were drawn at, both `[B, T]` padded with -1; `.num_tokens` and `.status`.
+      `.tokens` and the `.nodes` that they were drawn at, both `[B, T]` padded with -1; `.num_tokens` and `.status`;
+      and `.logprobs` and `.kept` for each of the tokens, if they were asked for.
     """
     given = dict(
         key=seed, logits=target_logits, node_tokens=draft_tokens, parents=parents, params=params, position=position,
         history=history, bias=bias, mask=mask, slots=slots, stop_ids=stop_ids,
     )  # fmt: skip
     return op.verify_tree(
-        IN_TORCH, given, vocab_size=vocab_size, order=order, truncate=truncate, noise_dtype=noise_dtype,
+        IN_TORCH, given, vocab_size=vocab_size, order=order, num_logprobs=num_logprobs, logprobs_mode=logprobs_mode,
+        return_kept=return_kept, max_kept=max_kept, truncate=truncate, noise_dtype=noise_dtype,
         implementation=implementation,
     )  # fmt: skip
 
@@ -221,7 +230,7 @@ def unflatten_drafts(
     cu_num_drafts: Annotated[Ids, "B"],
     max_drafts: int,
     *,
-    draft_probs: Annotated[Tensor, "N V"] | None = None,
+    draft_probs: Annotated[Tensor, "N V"] | SparseProbs[Any] | None = None,
     bonus_logits: Annotated[Tensor, "B V"] | None = None,
     device: Device = None,
 ) -> PaddedDrafts[Tensor]:
@@ -235,7 +244,7 @@ def unflatten_drafts(
       draft_tokens: `[N]`, all the requests' drafts.
       cu_num_drafts: `[B]`, the running total of the draft counts, with no leading 0.
       max_drafts: S, at least the largest count.
-      draft_probs: `[N, V]`.
+      draft_probs: `[N, V]`, or `SparseProbs` with N rows.
       bonus_logits: `[B, V]`.
       device: where the result goes, if no argument is a tensor.
 

@@ -9,16 +9,19 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from jsampler._arrays import bits
 from jsampler.xla.filters import num_candidates, within_sigmas
 from jsampler.xla.guessing import draw_by_guessing
-from jsampler.xla.logprobs import logprobs
+from jsampler.xla.logprobs import entropy, logprobs
 from jsampler.xla.processing import Rules, as_flags, with_safe_penalties
+from jsampler.xla.ranking import Cut
 from jsampler.xla.rows import Rows
 from jsampler.xla.shard import Shard
 from jsampler.xla.split import Split
 from jsampler.xla.truncation import Truncation
 from pallas_kernels.spec.operands import Operands, Results
 from pallas_kernels.spec.options import UNLIMITED, Options, Status
+from pallas_kernels.spec.record import Entry
 
 MakeShard = Callable[[Operands[jax.Array], Options], Shard]
 
@@ -41,7 +44,8 @@ class Problem:
     @functools.cached_property
     def rows(self) -> Rows:
         rules, options = self.rules, self.options
-        reported = max(0 if options.reports("raw") else options.num_logprobs or 0, options.max_kept or 0)
+        listed = 0 if options.reports("raw") else options.num_logprobs
+        reported = max(count or 0 for count in (listed, options.max_kept, options.max_probs))
         wants_candidates = (rules.k != UNLIMITED) | (rules.p < 1) | (rules.min_p > 0) | (reported > 0)
         rows = Rows(self.shard, self.split, max(num_candidates(options), reported), wants_candidates)
         if options.order.unscaled:
@@ -72,28 +76,66 @@ class Problem:
         shard = self.make_shard(operands.replace(scale=jnp.ones(1, jnp.float32)), self.options)
         return Rows(shard, self.split, max(count, 1), jnp.array(count > 0))
 
+    @functools.cached_property
+    def reported_rows(self) -> Rows:
+        """The logits that `logprobs_mode` speaks of, before any filter."""
+        count = self.options.num_logprobs or 0
+        if self.options.reports("raw"):
+            return self._unscaled_rows(self.local.raw, count)
+        return (
+            self.rows if self._by_sigma is None else Rows(self.unfiltered, self.split, max(count, 1), jnp.array(True))
+        )
+
+    def _reports(self, tokens: jax.Array) -> Results[jax.Array]:
+        """The logprobs and the entropy, where they are wanted."""
+        options, rows, results = self.options, self.reported_rows, Results[jax.Array]()
+        truncation = self.truncate() if options.reports("processed") else None
+        cut = truncation.cut if truncation else Cut.whole(rows.top)
+        cut = cut.tighter(self._by_sigma) if truncation and self._by_sigma else cut
+        if options.num_logprobs is not None:
+            results = logprobs(rows, cut, truncation, tokens, options)
+        return results.replace(entropy=entropy(rows, cut) if options.return_entropy else None)
+
     def extras(self, tokens: jax.Array) -> Results[jax.Array]:
         """The results that are optional."""
-        options, results = self.options, Results[jax.Array]()
-        if options.num_logprobs is not None:
-            rows = self._unscaled_rows(self.local.raw, options.num_logprobs) if options.reports("raw") else self.rows
-            if self._by_sigma is not None and not options.reports("raw"):
-                rows = Rows(self.unfiltered, self.split, max(options.num_logprobs, 1), jnp.array(True))
-            truncation = self.truncate() if options.reports("processed") else None
-            results = logprobs(rows, truncation, tokens, options, self._by_sigma)
+        options = self.options
+        results = self._reports(tokens) if options.reports("") else Results[jax.Array]()
         if options.return_kept:
             results = results.replace(kept=self.split.whole_bits(self.shard.keeps(self.truncate().cut)))
         if options.max_kept is not None:
             results = results.replace(**self.truncate().kept_ids(options.max_kept).named)
         if options.return_probs:
             results = results.replace(probs=self.truncate().probs())
+        if options.max_probs and options.lists_probs:
+            results = results.replace(**self.truncate().sparse_probs(options.max_probs).named)
         return results
+
+
+def unless_absent(results: Results[jax.Array], tokens: jax.Array, floats: jax.Array | float) -> Results[jax.Array]:
+    """Where a token is negative, the row gets `floats`, and each integer's neutral value."""
+
+    def replace(entry: Entry, x: jax.Array) -> jax.Array:
+        fill = jnp.broadcast_to(jnp.asarray(floats if x.dtype.kind == "f" else entry.neutral, x.dtype), tokens.shape)
+        is_real, fill = (jnp.expand_dims(by_row, range(2, x.ndim)) for by_row in (tokens >= 0, fill))
+        return jnp.where(is_real, x, fill)
+
+    return results.map(replace)
 
 
 def sample(operands: Operands[jax.Array], options: Options, split: Split, make_shard: MakeShard) -> Results[jax.Array]:
     problem = Problem(operands, options, split, make_shard)
     tokens = problem.draw()
     return problem.extras(tokens).replace(tokens=tokens, status=problem.status())
+
+
+def top_logprobs(
+    operands: Operands[jax.Array], options: Options, split: Split, make_shard: MakeShard
+) -> Results[jax.Array]:
+    problem, tokens = Problem(operands, options, split, make_shard), bits.valid_ids(operands.scored, options.vocab)
+    listed, rows = problem.extras(tokens), problem.reported_rows
+    is_bad = rows.non_finite | problem.rules.bad
+    listed = listed.replace(logprob_values=jnp.where(is_bad[..., None], jnp.nan, listed.logprob_values))
+    return unless_absent(listed, tokens, jnp.where(operands.scored < 0, 0, jnp.nan))
 
 
 def process_logits(

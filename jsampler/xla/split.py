@@ -1,13 +1,16 @@
-"""A vocabulary split over mesh axes: the one collective that shards use, and each shard's view of the operands."""
+"""A split vocabulary: the one collective that its shards use, and each shard's view of the operands."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.experimental import io_callback
 
 from jsampler._arrays import bits
 from jsampler.xla import packing, race
@@ -15,21 +18,41 @@ from pallas_kernels.spec.operands import Operands
 from pallas_kernels.spec.record import Axis, Entry, Kind
 
 
+class Processes(NamedTuple):
+    """Takes the place of a mesh axis where each shard has a program of its own, and the host connects them."""
+
+    rank: int
+    size: int
+    all_gather: Callable[[np.ndarray], np.ndarray]  # From this rank's int32 `[n]` to `[size, n]`.
+
+
 @dataclasses.dataclass(frozen=True)
 class Split:
+    """`axes` are those of a mesh, or one `Processes`."""
+
     axes: tuple[Any, ...] = ()
 
     @property
+    def processes(self) -> Processes | None:
+        return self.axes[0] if self.axes and isinstance(self.axes[0], Processes) else None
+
+    @property
     def count(self) -> int:
-        return math.prod(map(jax.lax.axis_size, self.axes))
+        return self.processes.size if self.processes else math.prod(map(jax.lax.axis_size, self.axes))
 
     def first_id(self, width: int) -> jax.Array | None:
+        if self.processes:
+            return jnp.int32(self.processes.rank * width)
         return jax.lax.axis_index(self.axes) * width if self.axes else None
 
     def gather(self, tree: Any) -> Any:
         """Every shard's `tree`, stacked on a new first axis, in one collective."""
         if not self.axes:
             return jax.tree.map(lambda x: x[None], tree)
+        if self.processes:  # Every rank must make its collectives in one order, which XLA might otherwise choose.
+            words = packing.pack(tree)
+            stacked = jax.ShapeDtypeStruct((self.count, *words.shape), words.dtype)
+            return packing.unpack(io_callback(self.processes.all_gather, stacked, words, ordered=True), tree)
         # Only `shard_map` tracks what varies, and it must learn that the result does not.
         to = "invarying" if self.axes[0] in jax.sharding.get_abstract_mesh().manual_axes else "varying"
         return packing.unpack(jax.lax.all_gather(packing.pack(tree), self.axes, to=to), tree)

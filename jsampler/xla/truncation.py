@@ -46,6 +46,24 @@ class Truncation:
             apply = functools.partial(apply_next_filter, rows)
             filters = Packed.of(filters).step_while_any(Filters.pending, apply).unpack()
         self.cut = filters.survivors.tighter(late) if late else filters.survivors
+        if options.max_probs is not None:
+            self._keep_first(options.max_probs)
+
+    def _keep_first(self, most: int) -> None:
+        """The rows must have `most` candidates, or all their tokens. Every row is then short."""
+        self._candidates = values, ids = Candidates(*(x[..., :most] for x in self.rows.top_candidates))
+        self.cut = self.cut.tighter(Cut(ranking.level(values[..., -1]), ids[..., -1]))
+        self._kept_candidates = self.cut.keeps(values, ids)
+        self.short, self.whole = jnp.ones_like(self.short), jnp.zeros_like(self.whole)
+
+    def sparse_probs(self, most: int) -> Results[jax.Array]:
+        """An empty row gives token 0, so that is where its probability lies."""
+        values, ids = self._candidates
+        stands_in = ~self._kept_candidates & (jnp.arange(ids.shape[-1]) == 0)
+        return Results(
+            q_ids=bits.pad_to(jnp.where(self._kept_candidates, ids, jnp.where(stands_in, 0, -1)), most, -1),
+            q_probs=bits.pad_to(jnp.where(stands_in, 1, self.probs_of(values, ids)), most),
+        )
 
     @functools.cached_property
     def mass(self) -> jax.Array:

@@ -61,6 +61,11 @@ class Plan:
     card: Card
     kernels: list[Kernel] = dataclasses.field(default_factory=list)
 
+    def for_tokens_alone(self) -> Plan:
+        """The same list of kernels, for launches that report no logprobs and no kept set."""
+        options = dataclasses.replace(self.options, num_logprobs=None, return_kept=False, max_kept=None)
+        return dataclasses.replace(self, options=options)
+
     def _earlier_results(self, stage: Stage) -> dict[str, ArraySpec]:
         written = (output for kernel in self.kernels for output in kernel.outputs.items())
         return {name: spec for name, spec in written if stage is Stage.AFTER_SCAN or not spec.scratch}

@@ -9,7 +9,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 
 from pallas_kernels.block import tuning
@@ -18,16 +17,14 @@ from pallas_kernels.block.layout import Layout, choose_layout, has_room, in_one_
 from pallas_kernels.block.planning import Memory, Plan
 from pallas_kernels.block.team import Team
 from pallas_kernels.launches.draft_softmax import plan_draft_softmax
+from pallas_kernels.launches.score import plan_emitted
 from pallas_kernels.launches.verify import CHANCE, VERDICT_WORDS, scan_alone, verify, verify_in_sequence
 from pallas_kernels.launches.verify_block import Block, race_residual
 from pallas_kernels.load.adjustments import Adjustments
 from pallas_kernels.load.drafts import draft_token, is_stop, num_drafts
-from pallas_kernels.load.logits import RawLogits
+from pallas_kernels.load.probabilities import ListedProbabilities
 from pallas_kernels.load.request import unless_padding
 from pallas_kernels.rows.planning import launch_on_rows
-from pallas_kernels.rows.results import extra_outputs, write_extras
-from pallas_kernels.rows.task import RowTask
-from pallas_kernels.select.truncation import Truncation
 from pallas_kernels.simt import language as sl
 from pallas_kernels.simt.language import F32, I32, U32, Value
 from pallas_kernels.simt.memory import ArraySpec
@@ -75,24 +72,6 @@ def _verify_and_decide(team: Team, request: Value, _: Value, options: Options) -
         _write_round(team, request, options, *verdict)
 
 
-def _score(team: Team, request: Value, draft_index: Value, options: Options) -> None:
-    token = team.results.tokens.item(request, draft_index).astype(I32)
-    with sl.when(token >= 0):
-        raw = RawLogits(team, request, draft_index, options.vocab).started()
-        task = RowTask(raw, options, exact=options.shows_kept_set)
-        truncation = None
-        task.scan()
-        if task.exact:
-            truncation = Truncation(task.row, task.rules)
-            truncation.settle()
-        write_extras(task, token, truncation)
-    with sl.when((token < 0) & (team.rank == 0)):
-        for entry, array in team.results.items():
-            if entry.neutral is not None:
-                for i in sl.loop(team.thread, math.prod(array.shape[2:]), team.layout.threads):
-                    array.at(request, draft_index).store(i, sl.constant(entry.neutral, array.spec.dtype))
-
-
 def _plan_residuals(plan: Plan) -> None:
     """About one of a request's teams has work to do."""
     requests, rows, width = plan.operands.shape
@@ -101,7 +80,8 @@ def _plan_residuals(plan: Plan) -> None:
     layout = in_one_turn(plan.card, requests * (rows - 1), layout)
 
     def memory(layout: Layout) -> Memory:
-        return layout.row_memory(selects=False) | Adjustments.memory(layout, plan.operands)
+        tables = Adjustments.memory(layout, plan.operands) | ListedProbabilities.memory(plan.operands)
+        return layout.row_memory(selects=False) | tables
 
     outputs = Results(residuals=ArraySpec((requests, rows - 1, 2), F32))
     plan.launch("race_residual", race_residual, outputs, layout, memory, teams=rows - 1, heavy=heavy)
@@ -125,9 +105,7 @@ def _sequence_pays(shape: tuple[int, ...], card: Card) -> bool:
 
 def plan_rejection(plan: Plan) -> None:
     shape, by_block = plan.operands.shape, plan.options.method == "block"
-    # The same list of kernels, for the launches that report nothing optional.
-    tokens_alone = dataclasses.replace(plan.options, num_logprobs=None, return_kept=False, max_kept=None)
-    plain = dataclasses.replace(plan, options=tokens_alone)
+    plain = plan.for_tokens_alone()
     if plan.operands.draft_logits:
         plan_draft_softmax(plain)
     if not by_block and _sequence_pays(shape, plan.card):
@@ -138,5 +116,4 @@ def plan_rejection(plan: Plan) -> None:
         if by_block and shape[1] > 1:
             _plan_residuals(plain)
         plain.launch("decide", _decide, _round_outputs(plan), Layout(1, 1, 1, 128), lambda _: {})
-    if (outputs := extra_outputs(plan)).named:
-        launch_on_rows(plan, "score", _score, outputs)
+    plan_emitted(plan)

@@ -35,7 +35,7 @@ def draw_row(team: Team, request: Value, draft_index: Value, options: Options) -
     task = _task(raw, options)
     task.scan_and_bound(noise)
 
-    truncation, race = Truncation(task.row, task.rules), Race(task.row, noise)
+    truncation, race = Truncation(task.row, task.rules, options.max_probs), Race(task.row, noise)
     if task.exact:
         truncation.settle()
         truncation.draw_settled(race)

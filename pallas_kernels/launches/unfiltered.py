@@ -138,7 +138,7 @@ _WAYS = (_plan_held, _plan_parts, _plan_stream)
 def plan_unfiltered(plan: Plan, outputs: Results[ArraySpec]) -> bool:
     """Plans the first way that suits the call, and says whether there was one."""
     (_, rows, width), options = plan.operands.shape, plan.options
-    tokens_alone = not options.shows_kept_set and options.num_logprobs is None
+    tokens_alone = not options.shows_kept_set and options.num_logprobs is None and not options.return_entropy
     is_plain = not options.truncate and options.noise_dtype == F32 and not Adjustments.wanted(plan.operands)
     is_one_wide_row = rows == 1 and width in tuning.UNFILTERED_WIDTHS
     return is_one_wide_row and tokens_alone and is_plain and any(way(plan, outputs) for way in _WAYS)

@@ -14,7 +14,7 @@ from pallas_kernels.block.team import Team
 from pallas_kernels.block.tiles import Tile
 from pallas_kernels.load.drafts import DraftSoftmax, draft_row, draft_token, num_drafts
 from pallas_kernels.load.logits import RawLogits
-from pallas_kernels.load.probabilities import Probabilities
+from pallas_kernels.load.probabilities import ListedProbabilities, Probabilities
 from pallas_kernels.load.request import Rules, integer, row_key
 from pallas_kernels.rows.task import RowTask
 from pallas_kernels.select import ranking
@@ -101,12 +101,14 @@ class _Draft:
         if isinstance(self.q, DraftSoftmax):
             is_flagged = ~self.bonus & (self.q.non_finite != 0)
             self.row.saw_non_finite.set(is_flagged.astype(U32))
+        if isinstance(self.q, ListedProbabilities):
+            self.row.saw_non_finite.set((~self.bonus & self.q.non_finite).astype(U32))
         self.task.scan()
 
     def _q_at_draft(self) -> Value:
-        if isinstance(self.q, DraftSoftmax):
-            return self.q.read(sl.maximum(self.token, 0), 1)()[0]
-        return self.q.pointer.load(self.token, where=self.token >= 0) if self.q else sl.constant(1, F32)
+        if isinstance(self.q, Probabilities):
+            return self.q.pointer.load(self.token, where=self.token >= 0)
+        return self.q.read(sl.maximum(self.token, 0), 1)()[0] if self.q else sl.constant(1, F32)
 
     def settle(self) -> tuple[Truncation, Value]:
         """Scans and truncates the row. Also returns P / Q at the draft."""

@@ -10,7 +10,7 @@ from pallas_kernels.load.drafts import draft_row, draft_token, num_drafts
 from pallas_kernels.load.logits import ProcessedLogits, RawLogits
 from pallas_kernels.load.probabilities import Residual
 from pallas_kernels.load.request import Rules, draw_key
-from pallas_kernels.load.source import Pending, Source, TakeApart
+from pallas_kernels.load.source import Pending, Source, StoredRow, TakeApart
 from pallas_kernels.select import ranking
 from pallas_kernels.select.noise_sources import KeyedNoise
 from pallas_kernels.select.race import Race, race_weights
@@ -90,7 +90,8 @@ class Block:
 
     def residual(self, draft_index: Value) -> _SummedResidual:
         team, request, vocab = self.team, self.request, self.options.vocab
-        if q := draft_row(team, request, draft_index, vocab):
+        q = draft_row(team, request, draft_index, vocab)
+        if isinstance(q, StoredRow):
             q.prefetch_first_tiles()
         target = _Target(team, request, draft_index, sl.shuffle(self.weight, draft_index), self.rules, vocab)
         residual = _SummedResidual(target, q, sl.shuffle(self.draft, draft_index), ~self.rules.greedy)

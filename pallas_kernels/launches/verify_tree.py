@@ -6,6 +6,7 @@ from pallas_kernels.block.layout import Layout
 from pallas_kernels.block.planning import Memory, Plan
 from pallas_kernels.block.team import Team
 from pallas_kernels.launches.sample import draw_row, scan_row
+from pallas_kernels.launches.score import plan_emitted
 from pallas_kernels.load.drafts import is_stop
 from pallas_kernels.load.paths import parent_of
 from pallas_kernels.load.request import unless_padding
@@ -72,7 +73,7 @@ def _walk(team: Team, request: Value, _: Value, options: Options) -> None:
 def plan_tree(plan: Plan) -> None:
     (requests, nodes, _), index = plan.operands.shape, plan.options.index_dtype
     draws = Results(node_draws=ArraySpec((requests, nodes, 2), I32))
-    launch_on_rows(plan, "draw_nodes", _draw, draws, scan_alone=scan_row)
+    launch_on_rows(plan.for_tokens_alone(), "draw_nodes", _draw, draws, scan_alone=scan_row)
 
     def memory(layout: Layout) -> Memory:
         return layout.row_memory(selects=False) | {"links": Allocation(nodes, I32)}
@@ -82,3 +83,4 @@ def plan_tree(plan: Plan) -> None:
         tokens=by_node, nodes=by_node, num_tokens=ArraySpec((requests,), index), status=ArraySpec((requests,), I32)
     )
     plan.launch("walk", _walk, outputs, Layout(1, 1, 1, 128), memory)
+    plan_emitted(plan)

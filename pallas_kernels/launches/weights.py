@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import functools
-
 from pallas_kernels.block.layout import Layout, choose_layout
-from pallas_kernels.block.planning import Plan
+from pallas_kernels.block.planning import Memory, Plan
 from pallas_kernels.block.team import Team
-from pallas_kernels.load.probabilities import Probabilities, Residual
+from pallas_kernels.load.probabilities import ListedProbabilities, Probabilities, Residual
 from pallas_kernels.load.request import Parameters, draw_key, integer
 from pallas_kernels.load.source import Source
 from pallas_kernels.select.noise_sources import KeyedNoise
@@ -27,7 +25,9 @@ def _draw(team: Team, request: Value, _: Value, options: Options) -> None:
 
     source: Source = row_of(operands.probs)
     if operands.draft_tokens:
-        draft = operands.draft_probs and row_of(operands.draft_probs)
+        draft: Source | None = operands.draft_probs and row_of(operands.draft_probs)
+        if operands.q_ids:
+            draft = ListedProbabilities(team, request, only_row, options.vocab)
         draft_token = sl.clamped(operands.draft_tokens.item(request, only_row), -1, options.vocab)
         source = Residual(source, draft, draft_token)
     first_id = operands.first_id and integer(operands.first_id, request)
@@ -51,4 +51,8 @@ def plan_weights(plan: Plan) -> None:
         scores=plan.operands.first_id and ArraySpec((requests, 1), options.noise_dtype),
     )
     layout = choose_layout(plan.card, requests, width, options.vocab)
-    plan.launch("weights", _draw, outputs, layout, functools.partial(Layout.row_memory, selects=False))
+
+    def memory(layout: Layout) -> Memory:
+        return layout.row_memory(selects=False) | ListedProbabilities.memory(plan.operands)
+
+    plan.launch("weights", _draw, outputs, layout, memory)

@@ -35,17 +35,20 @@ def token_at(ids: Pointer, index: Value, vocab: int) -> tuple[Value, Value]:
 
 
 class Additions:
-    """(id, amount) entries, in a linked list for each group. Amounts of one id add up."""
+    """(id, amount) entries, in a linked list for each of the block's groups. Amounts of one id add up.
 
-    def __init__(self, team: Team, name: str) -> None:
+    With a number of `lists`, the caller says which list holds which tokens.
+    """
+
+    def __init__(self, team: Team, name: str, lists: int | None = None) -> None:
         self.team = team
         self.first, self.next, self.ids, self.amounts = (team.shared[f"{name}_{part}"] for part in _PARTS)
-        team.fill(self.first, -1, 0, team.layout.groups)
+        team.fill(self.first, -1, 0, lists or team.layout.groups)
         sl.sync()
 
     @staticmethod
-    def memory(layout: Layout, name: str, entries: int) -> dict[str, Allocation]:
-        sizes = ((layout.groups, I32), (entries, I32), (entries, I32), (entries, F32))
+    def memory(lists: int, name: str, entries: int) -> dict[str, Allocation]:
+        sizes = ((lists, I32), (entries, I32), (entries, I32), (entries, F32))
         return {f"{name}_{part}": Allocation(*size) for part, size in zip(_PARTS, sizes, strict=True)}
 
     @staticmethod
@@ -55,7 +58,10 @@ class Additions:
 
     def insert(self, entry: Value, token: Value, amount: Value, live: Value) -> None:
         group, is_own = local_group(self.team, token)
-        with sl.when(live & is_own):
+        self.link(group, entry, token, amount, live & is_own)
+
+    def link(self, group: Value, entry: Value, token: Value, amount: Value, live: Value) -> None:
+        with sl.when(live):
             self.next.store(entry, self.first.atomic("exch", group, entry))
             self.ids.store(entry, token)
             self.amounts.store(entry, amount)

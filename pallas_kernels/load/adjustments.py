@@ -57,7 +57,7 @@ class Adjustments:
     @staticmethod
     def memory(layout: Layout, operands: Operands[ArraySpec]) -> dict[str, Allocation]:
         entries = operands.bias_ids.shape[1] if operands.bias_ids else 0
-        bias = Additions.memory(layout, "bias", entries) if operands.bias_ids else {}
+        bias = Additions.memory(layout.groups, "bias", entries) if operands.bias_ids else {}
         bias |= Additions.merging_memory(layout, entries) if entries > LONG_LIST else {}
         return bias | (History.memory(layout, operands) if operands.counts else {})
 

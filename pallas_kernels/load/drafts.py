@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 from pallas_kernels.block.team import Team
-from pallas_kernels.load.probabilities import Probabilities
-from pallas_kernels.load.source import Pending, StoredLogits, StoredRow, stored_row
+from pallas_kernels.load.probabilities import ListedProbabilities, Probabilities
+from pallas_kernels.load.source import Pending, Source, StoredLogits, stored_row
 from pallas_kernels.simt import language as sl
 from pallas_kernels.simt.language import BOOL, F32, I32, LOG2_E, Value, Var
 from pallas_kernels.simt.memory import Array, Pointer
@@ -58,12 +58,14 @@ class DraftSoftmax(StoredLogits):
         return lambda: [probability(start + i, x) for i, x in enumerate(pending())]
 
 
-def draft_row(team: Team, request: Value, draft_index: Value, vocab: int) -> StoredRow | None:
+def draft_row(team: Team, request: Value, draft_index: Value, vocab: int) -> Source | None:
     """Q, if it was given. A request's last row has no draft, and gets the Q before it."""
     operands = team.operands
-    if (rows := operands.draft_probs or operands.draft_logits) is None:
+    if (rows := operands.q) is None:
         return None
     draft_index = sl.minimum(draft_index, operands.shape[1] - 2)
+    if operands.q_ids:
+        return ListedProbabilities(team, request, draft_index, vocab)
     pointer = stored_row(operands, rows, request, draft_index)
     if operands.draft_logits:
         return DraftSoftmax(team, pointer, vocab, request, draft_index)

@@ -59,7 +59,7 @@ class History:
     @staticmethod
     def memory(layout: Layout, operands: Operands[ArraySpec]) -> dict[str, Allocation]:
         drafts = operands.shape[1] - 1
-        changes = Additions.memory(layout, "changes", 2 * drafts) if drafts else {}
+        changes = Additions.memory(layout.groups, "changes", 2 * drafts) if drafts else {}
         return {"seen": Allocation(layout.groups, U32), **changes}
 
     def _mark(self, token: Value, live: Value) -> None:

@@ -6,10 +6,18 @@ import math
 from typing import Self
 
 from pallas_kernels.block.layout import RUN
+from pallas_kernels.block.team import Team
 from pallas_kernels.block.tiles import Tile
-from pallas_kernels.load.source import Pending, Source, StoredRow, end_at
+from pallas_kernels.load.additions import Additions, token_at
+from pallas_kernels.load.source import Pending, Source, StoredRow, end_at, stored_row
 from pallas_kernels.simt import language as sl
+from pallas_kernels.simt.kernel import Allocation
 from pallas_kernels.simt.language import BOOL, F32, Value, Var
+from pallas_kernels.simt.memory import ArraySpec
+from pallas_kernels.spec.operands import Operands
+
+MAX_LISTED = 2048  # Entries in a row of `SparseProbs`.
+_LISTS = 1024  # Of its hash table.
 
 
 class Probabilities(StoredRow):
@@ -30,6 +38,41 @@ class Probabilities(StoredRow):
         """Whether this lane's part of `tile` holds a NaN or +inf."""
         stored = [x for start in tile.starts for x in self._stored(start, RUN)]
         return ~(sl.tree(sl.maximum_or_nan, stored) < math.inf)
+
+
+class ListedProbabilities(Source):
+    """A row of `SparseProbs`, in a hash table that each block builds for itself. Making one is a block-wide step.
+
+    Attributes:
+      non_finite: whether this thread met a NaN or +inf.
+    """
+
+    depth = 4
+
+    def __init__(self, team: Team, request: Value, draft_index: Value, vocab: int) -> None:
+        operands = team.operands
+        assert operands.q_ids is not None
+        ids, probs = (stored_row(operands, x, request, draft_index) for x in (operands.q_ids, operands.q_probs))
+        self._table = Additions(team, "listed", _LISTS)
+        self.non_finite = Var(False, BOOL)
+        for entry in team.share_of(operands.q_ids.shape[-1]):
+            token, is_token = token_at(ids, entry, vocab)
+            probability = probs.load(entry)
+            self.non_finite.set(self.non_finite | (is_token & ~(probability < math.inf)))
+            self._table.link(self._list_of(token), entry, token, probability, is_token & (probability > 0))
+        sl.sync()
+
+    @staticmethod
+    def memory(operands: Operands[ArraySpec]) -> dict[str, Allocation]:
+        return Additions.memory(_LISTS, "listed", operands.q_ids.shape[-1]) if operands.q_ids else {}
+
+    @staticmethod
+    def _list_of(token: Value) -> Value:
+        """The tokens of a run share one."""
+        return (token // RUN) & (_LISTS - 1)
+
+    def read(self, start: Value, count: int) -> Pending:
+        return lambda: self._table.add_to(start, self._list_of(start), [sl.constant(0, F32)] * count)
 
 
 class Residual(Source):

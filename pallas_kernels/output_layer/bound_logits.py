@@ -7,17 +7,19 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from pallas_kernels.block.layout import ceil_div
+from pallas_kernels.output_layer import int8_state
 from pallas_kernels.output_layer.constants import DEPTH_STEP, HUGE_NORM, LOW_PLANE, MOST, TINY_NORM
+from pallas_kernels.output_layer.int8_state import across_block, as_word, load_runs, nearest_int8, own_runs
 from pallas_kernels.simt import language as sl
-from pallas_kernels.simt.kernel import Allocation, Kernel, Thread
+from pallas_kernels.simt.kernel import Kernel, Thread
 from pallas_kernels.simt.language import F32, I32, U32, Value, Var
 from pallas_kernels.simt.memory import ArraySpec, Displaced, Pointer
 
-_STATE_THREADS, _PRODUCT_THREADS = 512, 128
+_PRODUCT_THREADS = 128
 _MOST_STATES = 32  # That a warp multiplies at once.
 _FEW_STATES = 16
 
@@ -37,46 +39,26 @@ class _Share(NamedTuple):
         return _Share(32, ceil_div(min(rows, _MOST_STATES), 8), DEPTH_STEP // 4)
 
 
-def _across_block(thread: Thread, name: str, combine: Callable[[Value, Value], Value], x: Value) -> Value:
-    warps, exchange = _STATE_THREADS // 32, thread.shared[name]
-    exchange.store(thread.index // 32, sl.across_warp(combine, x), where=thread.index % 32 == 0)
-    sl.sync()
-    return sl.tree(combine, exchange.load_run(0, warps))
-
-
-def _nearest_int8(x: Value) -> Value:
-    """As a float. NaN gives some int8 too."""
-    return sl.floor(sl.minimum(sl.maximum(x, -MOST), MOST) + 0.5)
-
-
-def _as_word(four: list[Value]) -> Value:
-    return sl.tree(operator.or_, [(x.astype(I32).view(U32) & 0xFF) << 8 * i for i, x in enumerate(four)])
-
-
 def _split_state(thread: Thread) -> None:
     """A block writes one state as two int8 planes, and then its step, its norm and its product with the mean row."""
     hidden, columns, planes = (thread.arrays[name] for name in ("hidden", "columns", "planes"))
     depth, padded = hidden.shape[1], columns.shape[1]
     first_row, second_row = sl.constant(0, I32), sl.constant(1, I32)
-    starts = [thread.index * 4 + first for first in range(0, padded, 4 * _STATE_THREADS)]
-
-    def load(row: Pointer, stop: int) -> list[Value]:
-        return [x for start in starts for x in row.load_run(start, 4, stop=stop)]
-
-    given, scales = load(hidden.at(thread.task), depth), load(columns.at(first_row), padded)
-    mean = load(columns.at(second_row), padded)
+    starts = own_runs(thread, padded)
+    given = load_runs(hidden.at(thread.task), starts, depth)
+    scales, mean = (load_runs(columns.at(row), starts, padded) for row in (first_row, second_row))
     state = list(map(operator.mul, given, scales))
-    largest = _across_block(thread, "largest", sl.maximum, sl.tree(sl.maximum, list(map(sl.absolute, state))))
+    largest = across_block(thread, "largest", sl.maximum, sl.tree(sl.maximum, list(map(sl.absolute, state))))
     step = sl.maximum(largest, TINY_NORM) / MOST
     in_steps = [x / step for x in state]
-    high = list(map(_nearest_int8, in_steps))
-    low = [_nearest_int8((x - whole) * LOW_PLANE) for x, whole in zip(in_steps, high, strict=True)]
+    high = list(map(nearest_int8, in_steps))
+    low = [nearest_int8((x - whole) * LOW_PLANE) for x, whole in zip(in_steps, high, strict=True)]
     for row, plane in ((first_row, high), (second_row, low)):
         for i, start in enumerate(starts):
-            planes.at(thread.task, row).store(start // 4, _as_word(plane[4 * i : 4 * i + 4]), where=start < padded)
+            planes.at(thread.task, row).store(start // 4, as_word(plane[4 * i : 4 * i + 4]), where=start < padded)
 
-    squares = _across_block(thread, "squares", operator.add, sl.total([x * x for x in in_steps]))
-    shift = _across_block(thread, "shift", operator.add, sl.total(list(map(operator.mul, state, mean))))
+    squares = across_block(thread, "squares", operator.add, sl.total([x * x for x in in_steps]))
+    shift = across_block(thread, "shift", operator.add, sl.total(list(map(operator.mul, state, mean))))
     norm = step * sl.sqrt(squares)
     norm = sl.where(norm < HUGE_NORM, sl.maximum(norm, TINY_NORM), math.inf)
     thread.arrays["states"].at(thread.task).store_run(0, [step, norm, shift, shift], where=thread.index == 0)
@@ -140,10 +122,10 @@ def bound_kernels(arrays: Mapping[str, ArraySpec]) -> list[Kernel]:
     """From `hidden`, the `count` of its real rows, the fields of `Quantised` and any `bias`, to `lower` and `upper`."""
     rows, (vocab, padded) = arrays["hidden"].shape[0], arrays["weights"].shape
     states = {"planes": ArraySpec((rows, 2, padded // 4), U32, scratch=True), "states": ArraySpec((rows, 4), F32)}
-    exchanges = dict.fromkeys(("largest", "squares", "shift"), Allocation(_STATE_THREADS // 32, F32))
+    exchanges = dict.fromkeys(("largest", "squares", "shift"), int8_state.EXCHANGE)
     split = Kernel(
         "split_state", _split_state, {name: arrays[name] for name in ("hidden", "columns")}, states, exchanges,
-        tasks=rows, cluster=1, threads=_STATE_THREADS,
+        tasks=rows, cluster=1, threads=int8_state.THREADS,
     )  # fmt: skip
     share = _Share.of(rows, padded)
     weights = dataclasses.replace(arrays["weights"], streamed=True)

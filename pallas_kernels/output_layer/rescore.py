@@ -1,4 +1,4 @@
-"""The exact logits of the tokens that the screen left, and whether their weights are still those that it bounded."""
+"""The exact logits of candidate tokens and, after a screen, whether their weights are still those that it bounded."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from pallas_kernels.block.layout import ceil_div
 from pallas_kernels.output_layer import checksum
-from pallas_kernels.output_layer.dot import add_products
+from pallas_kernels.output_layer.dot import add_products, dot
 from pallas_kernels.simt import language as sl
 from pallas_kernels.simt.kernel import Kernel, Thread
 from pallas_kernels.simt.language import F32, I32, U32, Value, Var
@@ -47,12 +47,27 @@ def _copy_others(thread: Thread, row: Value, places: list[Value], words: list[Va
         thread.arrays["logits"].at(row).store(token, x, where=copies)
 
 
+def _logit(thread: Thread, row: Value, token: Value, changed: Var) -> Value:
+    arrays, lane, depth = thread.arrays, thread.index % 32, thread.arrays["weight"].shape[1]
+    own = arrays["token_rows"].item(token) if "token_rows" in arrays else token
+    bias = arrays["bias"].at().load(own) if "bias" in arrays else 0
+    weights, state = arrays["weight"].at(own), arrays["hidden"].at(row)
+    if "rows" not in arrays:
+        return dot(weights, state, depth, sl.opaque(lane)) + bias
+    expected = arrays["rows"].at(own).load(3)
+    logit, found = _dot_and_checksum(weights, state, depth, lane)
+    if "others" in arrays:  # A changed token must not raise a floor above its own bound, and so go unseen.
+        return sl.where(found == expected, logit + bias, -math.inf)
+    changed.set(sl.where(found == expected, changed.get(), 1))
+    return logit + bias
+
+
 def _rescore(thread: Thread, teams: int) -> None:
     """Likely tokens have neighbouring ids. So a warp takes one bit of many words, and not all the bits of a few."""
     arrays, lane = thread.arrays, thread.index % 32
     warp = thread.task * _WARPS + thread.index // 32
     row, team, bit = warp // (32 * teams), warp // 32 % teams, warp % 32
-    words, depth, stride = arrays["candidates"].shape[1], arrays["weight"].shape[1], 32 * teams
+    words, stride = arrays["candidates"].shape[1], 32 * teams
     in_flight = min(_WORDS_IN_FLIGHT, ceil_div(words, stride))
     changed = Var(0, I32)
     for first in sl.loop(team * 32, words, stride * in_flight):
@@ -66,15 +81,7 @@ def _rescore(thread: Thread, teams: int) -> None:
             owner = sl.trailing_zeros(sl.ballot(mine != 0))
             token = (first + owner + sl.trailing_zeros(sl.shuffle(mine.get(), owner)) * stride) * 32 + bit
             mine.set(sl.where(lane == owner, mine & (mine - 1), mine))
-            bias = arrays["bias"].at().load(token) if "bias" in arrays else 0
-            expected = arrays["rows"].at(token).load(3)
-            logit, found = _dot_and_checksum(arrays["weight"].at(token), arrays["hidden"].at(row), depth, lane)
-            logit = logit + bias
-            if "others" in arrays:  # A changed token must not raise a floor above its own bound, and so go unseen.
-                logit = sl.where(found == expected, logit, -math.inf)
-            else:
-                changed.set(sl.where(found == expected, changed.get(), 1))
-            arrays["logits"].at(row).store(token, logit, where=lane == 0)
+            arrays["logits"].at(row).store(token, _logit(thread, row, token, changed), where=lane == 0)
     if "changed" in arrays:
         arrays["changed"].at(row).store(team * 32 + bit, changed.get(), where=lane == 0)
 
@@ -90,11 +97,13 @@ def rescore_kernels(arrays: Mapping[str, ArraySpec]) -> list[Kernel]:
     Without `others`, the results are `logits`, which mean nothing but at the candidates, and `changed`, a row of which
     is all 0 unless a candidate's checksum differs. With `others`, which are lower bounds, the one result is a copy of
     them with the candidates' logits, or -inf where the checksum differs.
+
+    A draft has no `rows`, and gets the `logits` alone. Its `token_rows` may name each token's row of the weights.
     """
-    (rows, words), vocab = arrays["candidates"].shape, arrays["weight"].shape[0]
+    (rows, words), vocab = arrays["candidates"].shape, arrays.get("token_rows", arrays["weight"]).shape[0]
     warps = warps_for(words)
     outputs = {"logits": ArraySpec((rows, vocab), F32, scratch="others" not in arrays)}
-    if "others" not in arrays:
+    if "rows" in arrays and "others" not in arrays:
         outputs["changed"] = ArraySpec((rows, warps), I32)
     body = functools.partial(_rescore, teams=warps // 32)
     tasks = rows * warps // _WARPS

@@ -16,8 +16,10 @@ from pallas_kernels.block.layout import (
 )
 from pallas_kernels.block.planning import Memory, Plan, Work
 from pallas_kernels.load.adjustments import Adjustments
+from pallas_kernels.load.probabilities import ListedProbabilities
 from pallas_kernels.select import summary
-from pallas_kernels.simt.language import F32, U32
+from pallas_kernels.simt.kernel import Allocation
+from pallas_kernels.simt.language import F32, U32, U64
 from pallas_kernels.simt.memory import ArraySpec
 from pallas_kernels.spec.operands import Results
 
@@ -63,7 +65,9 @@ def launch_on_rows(
     scanned = ("row", "raw") if options.reports("raw") else ("row",)
 
     def memory(layout: Layout) -> Memory:
-        return layout.row_memory(scanned) | Adjustments.memory(layout, plan.operands)
+        tables = Adjustments.memory(layout, plan.operands) | ListedProbabilities.memory(plan.operands)
+        moments = {"moments": Allocation(layout.tiles * layout.blocks, U64)} if options.return_entropy else {}
+        return layout.row_memory(scanned) | tables | moments
 
     launch = functools.partial(plan.launch, memory_for=memory, teams=teams, heavy=heavy)
     layout = choose_layout(
@@ -79,7 +83,7 @@ def launch_on_rows(
         layout = without_needless_prefetch(plan, layout)
     if reads_draft and not heavy:
         layout = in_one_turn(plan.card, requests * teams, layout)
-    hands_over = plan.operands.top_n_sigma is None  # A summary holds no deviation.
+    hands_over = plan.operands.top_n_sigma is None and not options.return_entropy  # A summary lacks their sums.
     if scan_alone and hands_over and (first := scan_layout(plan.card, requests * teams, layout)):
         handover = ArraySpec((requests, rows, summary.size(layout, len(scanned))), U32, scratch=True)
         launch(f"{name}_scan", scan_alone, Results(summary=handover), first)

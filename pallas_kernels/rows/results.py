@@ -1,4 +1,4 @@
-"""What a row writes: its token and status, and any logprobs, probabilities and kept set."""
+"""What a row writes: its token and status, and any logprobs, entropy, probabilities and kept set."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ from pallas_kernels.block.tiles import Runs, Tile, own_tiles
 from pallas_kernels.load.request import unless_padding
 from pallas_kernels.rows.task import RowTask
 from pallas_kernels.select import ranking
-from pallas_kernels.select.kept_ids import write_kept_ids
+from pallas_kernels.select.entropy import entropy
+from pallas_kernels.select.kept_ids import write_kept_ids, write_sparse_probs
 from pallas_kernels.select.logprobs import write_logprobs
 from pallas_kernels.select.truncation import Truncation
 from pallas_kernels.simt import language as sl
@@ -44,20 +45,24 @@ def write_bits(words: Pointer, start: Value, flags: list[Value], width: int) -> 
     words.store(start // GROUP, word, where=writes)
 
 
-def write_extras(task: RowTask, token: Value, truncation: Truncation | None) -> None:
+def write_extras(task: RowTask, token: Value, truncation: Truncation | None, is_bad: Value | None = None) -> None:
     """The results that the options ask for. An `exact` task needs its settled `truncation`."""
     options = task.options
     if truncation and (options.return_kept or options.return_probs):
-        _write_rows(task, truncation)
+        write_rows(task, truncation)
     if truncation and options.max_kept is not None:
         write_kept_ids(truncation, options.max_kept, *task.place)
+    if truncation and options.max_probs and options.lists_probs:
+        write_sparse_probs(truncation, options.max_probs, *task.place)
+    kept = truncation.floor.get() if truncation and options.reports("processed") else None
+    if options.return_entropy:
+        task.team.results.entropy.at(*task.place).store(0, entropy(task.rows[-1], kept), where=task.team.leader)
     if options.num_logprobs is not None:
-        truncates = truncation and options.reports("processed")
-        kept = truncation.floor.get() if truncation and truncates else sl.constant(ranking.FINITE, U64)
-        write_logprobs(task.rows[-1], token, kept, options, *task.place)
+        floor = sl.constant(ranking.FINITE, U64) if kept is None else kept
+        write_logprobs(task.rows[-1], token, floor, options, task.place, is_bad)
 
 
-def _write_rows(task: RowTask, truncation: Truncation) -> None:
+def write_rows(task: RowTask, truncation: Truncation) -> None:
     """Writes the probabilities and the kept bits. A tile that the filters dropped whole is not read again."""
     row, results, width = task.row, task.team.results, task.team.layout.width
     floor = truncation.floor.get()
@@ -106,7 +111,11 @@ def extra_outputs(plan: Plan) -> Results[ArraySpec]:
             kept_ids=ArraySpec((*rows, options.max_kept), options.index_dtype),
             kept_count=ArraySpec(tuple(rows), options.index_dtype),
         )
+    if options.max_probs and options.lists_probs:
+        listed = (*rows, options.max_probs)
+        outputs = outputs.replace(q_ids=ArraySpec(listed, options.index_dtype), q_probs=ArraySpec(listed, F32))
     return outputs.replace(
+        entropy=ArraySpec(tuple(rows), F32) if options.return_entropy else None,
         kept=ArraySpec((*rows, ceil_div(width, GROUP)), I32) if options.return_kept else None,
         probs=ArraySpec((*rows, width), F32) if options.return_probs else None,
     )

@@ -61,10 +61,11 @@ class RowTask:
             self.row.spread = Spread(rules.n_sigma > 0, self.source.unadjusted())
         self.rows = [self.row]
         if options.reports("raw"):
-            raw_weighs = sl.constant(True, BOOL) if options.reports("raw_logprobs") else None
+            raw_weighs = sl.constant(True, BOOL) if options.reports("raw_logprobs") or options.return_entropy else None
             self.rows.append(Row(queue, raw, Softmax(sl.constant(1, F32)), raw_weighs, name="raw"))
         elif rules.n_sigma is None and not team.layout.resident:  # The scan then caps little but the maxima.
             self.row.scanned = self.source.before_cap() or self.row.scanned
+        self.rows[-1].has_moment = options.return_entropy
 
     def scan(self, after: PerTile | None = None, before: PerTile | None = None) -> None:
         is_whole = self.team.layout.stage is Stage.WHOLE

@@ -49,11 +49,16 @@ def for_each_top(row: Row, count: int, visit: Callable[[Value, Value], None], at
         ceiling.set(floor)
 
 
-def write_logprobs(row: Row, token: Value, kept: Value, options: Options, request: Value, draft_index: Value) -> None:
-    """`row` is the one that the mode speaks of, and `kept` the floor below which its values are -inf."""
+def write_logprobs(
+    row: Row, token: Value, kept: Value, options: Options, place: tuple[Value, Value], is_bad: Value | None = None
+) -> None:
+    """`row` is the one that the mode speaks of, and `kept` the floor below which its values are -inf.
+
+    A row that `is_bad` has NaN for all of them.
+    """
     team, results, scale = row.team, row.team.results, row.weights.scale
-    ids = results.logprob_ids.at(request, draft_index)
-    values = results.logprob_values.at(request, draft_index)
+    ids = results.logprob_ids.at(*place)
+    values = results.logprob_values.at(*place)
     normalises = options.logprobs_mode.endswith("logprobs")
 
     drawn = row.ranking.key(row.level_at(token)(), token)
@@ -61,23 +66,27 @@ def write_logprobs(row: Row, token: Value, kept: Value, options: Options, reques
     at_least_drawn = sl.maximum(kept, ranking.floor_at(ranking.value_of(drawn)))
     ranked = sl.where(is_kept, at_least_drawn, ranking.NOTHING)
     needs_no_mass = row.weighed(kept) if normalises else sl.constant(True, BOOL)
-    rank, _, mass = row.measure(kept, ranked, needs_no_mass)
+    if row.rivals:  # Only a row that no filter touches has them.
+        rank, mass = row.rivals.total(team), row.total
+    else:
+        rank, _, mass = row.measure(kept, ranked, needs_no_mass)
     log_total = sl.where(row.top < math.inf, sl.log(as_weight(mass)), 0)
 
     def value(key: Value) -> Value:
         x = ranking.value_of(key)
         result = sl.where(x == row.top, 0, (x - row.top) * scale) - log_total if normalises else x * scale
-        return sl.where(key >= kept, result, -math.inf)
+        result = sl.where(key >= kept, result, -math.inf)
+        return result if is_bad is None else sl.where(is_bad, math.nan, result)
 
-    def write(place: Value, key: Value) -> None:
-        ids.store(place + 1, row.ranking.token(key))
-        values.store(place + 1, value(key))
+    def write(index: Value, key: Value) -> None:
+        ids.store(index + 1, row.ranking.token(key))
+        values.store(index + 1, value(key))
 
     with sl.when(team.leader):
         write(sl.constant(-1, I32), drawn)
-        results.ranks.at(request, draft_index).store(0, sl.where(drawn >= kept, rank, options.vocab))
+        results.ranks.at(*place).store(0, sl.where(drawn >= kept, rank, options.vocab))
     if options.lists_by_sorting:
-        keys, unsorted = (array.at(request, draft_index) for array in (results.sort_keys, results.unsorted_values))
+        keys, unsorted = (array.at(*place) for array in (results.sort_keys, results.unsorted_values))
         for tile in own_tiles(team):
             for start, run in zip(tile.starts, row.source.read_tile(tile), strict=True):
                 of_run = row.keys(start, list(map(sl.without_nan, run)))

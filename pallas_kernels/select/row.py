@@ -15,6 +15,7 @@ from pallas_kernels.block.tiles import GROUP_LANES, clear_padding, first_token, 
 from pallas_kernels.load.source import Source
 from pallas_kernels.select import ranking
 from pallas_kernels.select.queue import Queue
+from pallas_kernels.select.rivals import Rivals
 from pallas_kernels.select.spread import Spread
 from pallas_kernels.select.weights import Softmax, mass_from
 from pallas_kernels.simt import language as sl
@@ -35,12 +36,15 @@ class Row:
       scan_scale: the scale of `total`, if that may not be the row's own.
       best: a key no greater than that of this thread's best token. A cluster's blocks share theirs in `bests`.
       spread: if it is set before the scan, that sums it too.
+      rivals: likewise, the scan counts these.
+      has_moment: likewise, a scan that weighs also finds the row's `moment`, as a mass. See `sum_and_moment`.
       scanned: what the scan reads, and the rising function that turns that into the row's values.
       held: a resident row's runs, with their first ids.
     """
 
     non_finite: Value
     total: Value
+    moment: Value
     best: Value
 
     def __init__(
@@ -66,6 +70,8 @@ class Row:
         self.levels, self.masses, self.bests = (team.shared[f"{name}_{x}"] for x in ("levels", "masses", "bests"))
         self.scan_scale: Value | None = None
         self.spread: Spread | None = None
+        self.rivals: Rivals | None = None
+        self.has_moment = False
         self.scanned: tuple[Source, Callable[[Value], Value]] = source, lambda x: x
         self.saw_non_finite = Var(0, U32)
         self.held: list[tuple[Value, list[Value]]] = []

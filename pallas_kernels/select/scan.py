@@ -56,10 +56,11 @@ def _group_maximum(lane: Value, maxima: list[Value]) -> Value:
 
 
 class _Apart:
-    """A lane's running maximum and sum of the tokens that a source sets apart from a tile."""
+    """A lane's running maximum, sum and moment of the tokens that a source sets apart from a tile."""
 
     def __init__(self, row: Row) -> None:
         self.row, self.used, self.top, self._total = row, False, Var(-math.inf, F32), Var(0, F32)
+        self._moment = Var(0, F32) if row.has_moment else None
 
     def add(self, values: list[Value]) -> None:
         row = self.row
@@ -67,13 +68,23 @@ class _Apart:
         top_before = self.top.get()
         (values,), _, best = clean([values], row.saw_non_finite)
         self.top.set(sl.maximum(top_before, best))
+        if row.rivals:
+            row.rivals.add(values)
         if row.weighs is not None:
             with sl.when(row.weighs):
+                if self._moment is not None:
+                    _, added = row.weights.sum_and_moment(values, self.top)
+                    self._moment.set(self.moment(top_before, self.top) + added)
                 rescaled = self._total * row.weights.sum([top_before], self.top)
                 self._total.set(rescaled + row.weights.sum(values, self.top))
 
     def total(self, top: Value) -> Value:
         return self._total * self.row.weights.sum([self.top], top)
+
+    def moment(self, own_top: Value, top: Value) -> Value:
+        """Relative to `top`, where the sums so far are relative to `own_top`."""
+        weight, moment = self.row.weights.sum_and_moment([own_top], top)
+        return self._moment * weight + self._total * moment
 
 
 class _Scanner:
@@ -98,6 +109,8 @@ class _Scanner:
             row.held = list(zip(tile.starts, runs, strict=True))
         if row.spread and not row.spread.source:
             row.spread.add([x for run in runs for x in run], best)
+        if row.rivals:
+            row.rivals.add([finish(x) for run in runs for x in run])
         of_group, best = finish(_group_maximum(team.lane, maxima)), finish(best)
         last = tile.starts[-1] + (RUN - 1)
         if apart.used:
@@ -113,22 +126,31 @@ class _Scanner:
     def _weigh(self, tile: Tile, tokens: list[Value], best: Value, apart: _Apart, exactly: Value) -> None:
         weights, finish = self.row.weights, self.row.scanned[1]
         top, total = ranking.warp_max(best), Var(0, F32)
+        moment = Var(0, F32) if self.row.has_moment else None
         with sl.when(~exactly):
             # In a guess, the lesser of two tokens stands for all but the best, so a peak is seldom counted many times.
             typical = weights.sum([finish(sl.minimum(*tokens[:2]))], top)
             total.set(weights.sum([best], top) + (len(tokens) - 1) * typical)
         with sl.when(exactly):
-            total.set(weights.sum([*map(finish, tokens)], top))
+            if moment is None:
+                total.set(weights.sum([*map(finish, tokens)], top))
+            else:
+                sl.assign([total, moment], weights.sum_and_moment([*map(finish, tokens)], top))
+                moment.set(moment + apart.moment(apart.top, top) if apart.used else moment)
             if apart.used:
                 total.set(total + apart.total(top))
         total.set(sl.across_warp(operator.add, total.get()))
         # Every block gets every tile's sum, so the total needs no exchange of its own.
         top_and_total = sl.join([top.view(U32), sl.maximum(total, 0).view(U32)], U64)
         self.team.post(self.row.masses, tile.row_index, top_and_total)
+        if moment is not None:
+            of_tile = sl.maximum(sl.across_warp(operator.add, moment.get()), 0)
+            self.team.post(self.team.shared["moments"], tile.row_index, of_tile.view(U32).astype(U64))
 
     def posted(self) -> Value:
         """How many sums the team has posted."""
-        return sl.where(self.row.sums, self.team.layout.tiles * self.team.layout.blocks, 0, I32)
+        tiles = self.team.layout.tiles * self.team.layout.blocks
+        return sl.where(self.row.sums, tiles * (1 + self.row.has_moment), 0, I32)
 
     def close(self) -> Max:
         """Ends this thread's part of the scan, and returns its share of the row's maximum."""
@@ -153,6 +175,16 @@ class _Scanner:
                         total.set(total + as_mass(weight * row.weights.of(top)))
                 total.set(warp_sum(total.get()))
         row.total = total.get()
+        if row.has_moment:
+            row.moment = self._moment_of(tiles)
+
+    def _moment_of(self, tiles: int) -> Value:
+        row, moment = self.row, Var(0, U64)
+        for tile in sl.loop(self.team.lane, sl.where(row.sums, tiles, 0, I32), 32):
+            top, weight = (word.view(F32) for word in sl.split(row.masses.load(tile)))
+            own = self.team.shared["moments"].load(tile).astype(U32).view(F32)
+            moment.set(moment + as_mass(sl.fma(weight, row.weights.surprise(top), own) * row.weights.of(top)))
+        return warp_sum(moment.get())
 
 
 def scan(

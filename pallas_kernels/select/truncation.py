@@ -42,11 +42,12 @@ def _floor_within(top: Value, reach: Value) -> Value:
 class Truncation:
     """After `settle`, `floor` is the kept set and `mass` its mass.
 
-    A `short` row has a small k, and keeps the first `num_short` of its sorted `candidates`.
+    A `short` row has a small k, and keeps the first `num_short` of its sorted `candidates`. With `most`, `settle`
+    ends by cutting the set to that many tokens.
     """
 
-    def __init__(self, row: Row, rules: Rules) -> None:
-        self.row, self.candidates, self.rules = row, TopCandidates(row), rules
+    def __init__(self, row: Row, rules: Rules, most: int | None = None) -> None:
+        self.row, self.candidates, self.rules, self._most = row, TopCandidates(row), rules, most
         finite = sl.absolute(row.top) < math.inf
         # The filters that `floor` does not hold yet.
         self._k = Var(sl.where(finite, rules.k, 1))
@@ -113,8 +114,10 @@ class Truncation:
                 count, p = self.num_short.get(), self._p.get()
                 with self.row.at_scale(self._top_p_scale):
                     kept, mass = self.candidates.nucleus(count, p, self._shared_mass, self._late_min_p)
+                is_cut = self._most is not None and self._most < SMALL_K
+                kept = sl.minimum(kept, self._most) if is_cut else kept
                 self.num_short.set(kept)
-                if weigh and self.rules.order.unscaled:
+                if weigh and (self.rules.order.unscaled or is_cut):
                     _, mass = self.candidates.nucleus(kept, sl.constant(1, F32))
                 if weigh:
                     last = self.candidates.keys.load(kept - 1, where=kept > 0)
@@ -137,9 +140,14 @@ class Truncation:
     def settle(self, *, weigh: bool = True) -> None:
         """Applies every filter. Without `weigh`, the result serves `draw_settled` alone."""
         self._selects.set(~self.short & (self._k != UNLIMITED))
+        last_k = None if self._most is None else Var(self._most, I32)
         for _ in self._steps(weigh):
             if self.rules.order.min_p_last:
                 self.floor.set(sl.where(self._p < 1, self.floor, self._final_floor()))
+            if last_k is not None:
+                with sl.when(~self._pending()):  # The cut is one more top-k, after the others.
+                    self._k.set(last_k)
+                    last_k.set(UNLIMITED)
             unscaled = self.rules.order.unscaled
             with self.row.at_scale(sl.where(self._p < 1, 1, self.rules.scale) if unscaled else None):
                 self._weigh_floor(weigh)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from pallas_kernels.simt import language as sl
 from pallas_kernels.simt.language import F32, LOG2_E, U64, Value
+from pallas_kernels.spec.options import LEAST_EXPONENT
 
 # A *mass* is a sum of weights as an integer, in which a weight of 1 is this much. That of 2^21 tokens fits 64 bits.
 UNIT = 2.0**40
@@ -58,11 +59,27 @@ class Softmax:
         """A mass on the scale of `log`, roughly."""
         return sl.fast_log2(as_weight(mass)) * math.log(2) + self.log(self.top)
 
-    def sum(self, values: Sequence[Value], top: Value) -> Value:
-        """Relative to a part of the row whose largest value is `top`. It is NaN if that is +inf."""
+    def surprise(self, x: Value) -> Value:
+        """Minus the log of the weight. It is finite, so that it can be multiplied by the weight."""
+        return -sl.maximum(self.log(x), LEAST_EXPONENT)
+
+    def _exponents(self, values: Sequence[Value], top: Value) -> Iterator[Value]:
+        """In base 2."""
         top = sl.maximum(top, -sl.LARGEST)  # Neither -inf nor 0 may meet a value of -inf.
         factor = sl.maximum(self.scale * LOG2_E, sl.TINY)
-        return sl.total([sl.fast_exp2((x - top) * factor) for x in values])
+        return ((x - top) * factor for x in values)
+
+    def sum(self, values: Sequence[Value], top: Value) -> Value:
+        """Relative to a part of the row whose largest value is `top`. It is NaN if that is +inf."""
+        return sl.total([sl.fast_exp2(z) for z in self._exponents(values, top)])
+
+    def sum_and_moment(self, values: Sequence[Value], top: Value) -> tuple[Value, Value]:
+        """`sum`, and the *moment* of the same weights: the sum of each times its surprise."""
+        weights, moment = [], sl.constant(0, F32)
+        for z in self._exponents(values, top):
+            weights.append(sl.fast_exp2(z))
+            moment = sl.fma(weights[-1], sl.maximum(z, LEAST_EXPONENT), moment)
+        return sl.total(weights), moment * -math.log(2)
 
 
 class Proportional(Softmax):

@@ -33,7 +33,7 @@ class Purpose(enum.IntEnum):
 
 def threefry(key: Words, first: Any, second: Any) -> Words:
     """Threefry-2x32 with 20 rounds (Salmon et al., SC 2011), the block function of JAX's default generator."""
-    if not isinstance(key[0], Value):
+    if not all(isinstance(word, Value | np.ndarray | np.generic) for word in (*key, first, second)):
         # JAX's own primitive keeps the rounds in a loop on a CPU, where unrolled ones can stall the compiler.
         zero = (key[0] ^ key[1] ^ first ^ second) & np.uint32(0)
         return tuple(threefry2x32_p.bind(*(zero + word for word in (*key, first, second))))

@@ -22,6 +22,7 @@ _POSITIVE = Range(TINY, LARGEST, "finite and positive")
 _SHARE = Range(0, 1, "in [0, 1]")
 _COUNT = Range(0, 2**31 - 1, "below 2**31")
 _WHOLE_ROWS, _DRAFT_ROWS = (Axis.ROWS, Axis.TOKENS), (Axis.DRAFTS, Axis.TOKENS)
+_DRAFT_LISTS = Axis.DRAFTS, Axis.LISTED
 
 
 class Operands(Record[T]):
@@ -70,6 +71,8 @@ class Operands(Record[T]):
     draft_tokens = Maybe(Kind.IDS, (Axis.DRAFTS,), broadcasts=False)
     draft_probs = Maybe(Kind.FLOATS, _DRAFT_ROWS, broadcasts=False, optional=True, picked_by="draft_rows")
     draft_logits = Maybe(Kind.FLOATS, _DRAFT_ROWS, broadcasts=False, optional=True, picked_by="draft_rows")
+    q_ids = Maybe(Kind.IDS, _DRAFT_LISTS, broadcasts=False, argument="draft_probs.ids", picked_by="draft_rows")
+    q_probs = Given(Kind.FLOATS, _DRAFT_LISTS, broadcasts=False, argument="draft_probs.probs", picked_by="draft_rows")
     draft_temperature = Maybe(Kind.REALS, optional=True, legal=_NOT_NEGATIVE, picked_by="slots")
     num_drafts = Given(Kind.INTEGERS, legal=Range(0, 2**31 - 1, "between 0 and the number of drafts"))
     stop_ids = Maybe(Kind.IDS, (Axis.STOPS,), optional=True, picked_by="slots")
@@ -91,6 +94,9 @@ class Operands(Record[T]):
     entropy_cotangent = Maybe(Kind.FLOATS, (Axis.ROWS,), broadcasts=False)
     normaliser = Given(Kind.WIDE_FLOATS, (Axis.ROWS, Axis.NORMALISER), broadcasts=False)
 
+    # `top_logprobs`.
+    scored = Given(Kind.IDS, (Axis.ROWS,), broadcasts=False, argument="tokens")
+
     # The screen of an output layer, whose `logits` are lower bounds.
     upper = Given(Kind.FLOATS, _WHOLE_ROWS, broadcasts=False)
 
@@ -106,6 +112,11 @@ class Operands(Record[T]):
     def main(self) -> T:
         """The logits, or else the probabilities."""
         return self.logits if self.has(Operands.logits) else self.probs
+
+    @property
+    def q(self) -> T | None:
+        """The rows of the drafts' distribution, in whichever form they were given."""
+        return next((self.named[name] for name in ("draft_probs", "draft_logits", "q_ids") if name in self.named), None)
 
     @property
     def by_row(self) -> T:
@@ -160,6 +171,8 @@ class Results(Record[T]):
     kept_ids = Given(Kind.IDS, (Axis.ROWS, Axis.KEPT), neutral=-1)
     kept_count = Given(Kind.INTEGERS, (Axis.ROWS,), neutral=0)
     probs = Maybe(Kind.WIDE_FLOATS, _WHOLE_ROWS)
+    q_ids = Given(Kind.IDS, (Axis.ROWS, Axis.LISTED))
+    q_probs = Given(Kind.WIDE_FLOATS, (Axis.ROWS, Axis.LISTED))
     logits = Given(Kind.WIDE_FLOATS, _WHOLE_ROWS)
     values = Given(Kind.WIDE_FLOATS, (Axis.ROWS, Axis.CHOSEN))
     entropy = Given(Kind.WIDE_FLOATS, (Axis.ROWS,))

@@ -57,16 +57,19 @@ class Options:
     logprobs_mode: str = "raw_logprobs"
     return_kept: bool = False  # As bits.
     max_kept: int | None = None  # Returns the kept set as this many ids.
-    return_probs: bool = False
+    return_probs: bool = False  # As whole rows.
+    max_probs: int | None = None  # A draft is drawn from the first of its kept tokens, this many at most.
+    lists_probs: bool = False  # Returns those tokens and their probabilities.
     return_entropy: bool = False
     shown: int | None = None  # For a screen: the call after it shows the kept set, and lists this many top tokens.
+    candidates: int | None = None  # How many tokens a shortlist has. With None, that depends on the row's top-k.
     truncate: bool = True
     order: FilterOrder = ORDERS["vllm"]
     num_slots: int = UNLIMITED  # The length of the tables that `slots` indexes, if there are any.
 
     @property
     def shows_kept_set(self) -> bool:
-        return self.return_kept or self.max_kept is not None or self.return_probs
+        return self.return_kept or self.max_kept is not None or self.return_probs or self.max_probs is not None
 
     @property
     def lists_by_sorting(self) -> bool:
@@ -74,5 +77,5 @@ class Options:
         return (self.num_logprobs or 0) > _MOST_LISTED
 
     def reports(self, kind: str) -> bool:
-        """Whether the call returns logprobs in a mode whose name starts with `kind`."""
-        return self.num_logprobs is not None and self.logprobs_mode.startswith(kind)
+        """Whether the call returns logprobs or an entropy in a mode whose name starts with `kind`."""
+        return (self.num_logprobs is not None or self.return_entropy) and self.logprobs_mode.startswith(kind)

@@ -41,6 +41,7 @@ class Axis(enum.Enum):
     CHOSEN = "c"  # The tokens that are scored in a row. The caller may leave it out.
     LOGPROBS = "num_logprobs + 1"
     KEPT = "max_kept"
+    LISTED = "N"  # Of `SparseProbs`.
     NORMALISER = "4"
 
 

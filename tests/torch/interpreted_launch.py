@@ -23,8 +23,10 @@ def _length(name, spec, arguments, rows):
     """Of an array's first axis, as the caller has it."""
     if "length" in arguments:  # The kernel that appends.
         return arguments["rows"] if spec.in_place else rows * (arguments["length"] if name == "tokens" else 1)
-    if name in ("weight", "weights", "rows", "columns", "table", "sources", "amounts") or (
-        name == "bias" and len(spec.shape) == 1
+    if (
+        name in ("weight", "weights", "rows", "columns", "table", "sources", "amounts", "codes", "token_rows")
+        or (name == "bias" and len(spec.shape) == 1)
+        or (name == "states" and spec.scratch)
     ):
         return spec.shape[0]
     picked_by = Operands.TABLE[name].picked_by if name in Operands.TABLE else ""

@@ -30,7 +30,7 @@ def test_it_has_every_name_that_is_not_about_jax():
 def test_twins_take_the_same_typed_arguments(name):
     in_jax, in_torch = (inspect.signature(getattr(module, name)).parameters for module in (jsampler, jt))
     shared = ["seed" if argument == "key" else argument for argument in in_jax if not argument.endswith("axis_name")]
-    assert [argument for argument in in_torch if argument != "device"] == shared
+    assert [argument for argument in in_torch if argument not in ("device", "group")] == shared
     for argument in (*in_jax.values(), *in_torch.values()):
         assert argument.kind is not argument.VAR_KEYWORD and argument.annotation is not argument.empty
 

@@ -113,7 +113,7 @@ def test_a_stale_layer_is_flagged_until_it_is_refreshed(device, monkeypatch, upd
     places = [x.data_ptr() for x in layer.quantised]
     UPDATES[update](linear.weight)
     assert draw(hidden, layer).status.tolist() == [jt.Status.STALE] * 11
-    monkeypatch.setattr("jsampler.output_layer.quantising._CHUNK", 50 * 300)
+    monkeypatch.setattr("jsampler._arrays.products._CHUNK", 50 * 300)
     assert jt.refresh_output_layer(layer) is layer and [x.data_ptr() for x in layer.quantised] == places
     for screen in (True, False):
         assert_fresh(draw(hidden, layer, screen), hidden, linear.weight, linear.bias)

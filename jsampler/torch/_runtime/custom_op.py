@@ -106,7 +106,9 @@ def call(operation: Operation, inputs: Operands[Any], static: Mapping[str, Any])
         entries.append(f"{name}={text}")
     outputs = _call(" ".join(entries), lists["tensor"], lists["integer"], lists["real"])
     has_bits = "kept" in operation.results or static.get("return_kept")
-    absent = ["probs"] * (not static.get("return_probs")) + ["kept"] * (not has_bits)
+    has_probs, is_sparse = static.get("return_probs"), static.get("max_probs") is not None
+    absent = ["probs"] * (not has_probs) + ["q_ids"] * (not (has_probs and is_sparse))
+    absent += ["kept"] * (not has_bits) + ["entropy"] * (not static.get("return_entropy"))
     absent += ["ranks"] * (static.get("num_logprobs") is None) + ["kept_ids"] * (static.get("max_kept") is None)
     return Results.of({name: out for name, out in zip(_RESULTS, outputs, strict=True) if name not in absent})
 

@@ -15,6 +15,7 @@ from jsampler.torch._runtime.tensors import numpy_dtype, torch_dtype
 from pallas_kernels.block.card import Card
 from pallas_kernels.simt import driver
 from pallas_kernels.simt.kernel import Kernel, Planner
+from pallas_kernels.simt.language import I32
 from pallas_kernels.simt.memory import ArraySpec
 
 
@@ -32,6 +33,12 @@ def _loaded(plan: Planner, card: Card, device: torch.device, *described: Any) ->
     return [(kernel, direct.load(kernel, card, device)) for kernel in plan(specs)]
 
 
+@functools.cache
+def with_count(plan: Planner) -> Planner:
+    """For kernels that are told the `count` of real rows, and not launched for each."""
+    return lambda specs: plan({**specs, "count": ArraySpec((), I32, by_value=True)})
+
+
 def _planned(rows: int) -> int:
     return max(8, direct.bucket(rows))
 
@@ -47,9 +54,11 @@ def launch(plan: Planner, varying: Collection[str], **given: Tensor | None) -> l
     for name, x in tensors.items():
         length = _planned(len(x)) if name in varying else len(x)
         described.append((name, (length, *x.shape[1:]), x.dtype, math.gcd(16, x.data_ptr())))
-    for kernel, start in _loaded(plan, direct.card_of(device), device, *described):
+    launches = _loaded(plan, direct.card_of(device), device, *described)
+    for kernel, start in launches:
         for name, spec in kernel.outputs.items():
-            tensors[name] = torch.empty((rows, *spec.shape[1:]), dtype=torch_dtype(spec.dtype), device=device)
+            shape = (rows, *spec.shape[1:]) if kernel is launches[-1][0] else spec.shape
+            tensors[name] = torch.empty(shape, dtype=torch_dtype(spec.dtype), device=device)
         arguments = [
             rows if name == "count" else tensors[name].data_ptr() for name in (*kernel.inputs, *kernel.outputs)
         ]

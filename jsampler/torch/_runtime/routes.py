@@ -116,6 +116,8 @@ def _require_memory(inputs: Operands[Any]) -> None:
 
 def _direct(implementation: str | None, call: Call, device: torch.device) -> Backend[Any] | str:
     """The back end of a direct launch, or why there can be none. JAX is asked about the device only in that case."""
+    if call.vocab_axes:
+        return "XLA merges the shards of a split vocabulary"
     if device.type != "cuda" or implementation not in (None, "pallas") or call.operation.planner is None:
         return "the implementation is not the GPU kernels"
     try:

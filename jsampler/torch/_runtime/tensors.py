@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Mapping
@@ -43,9 +44,13 @@ def _spec(name: str, value: Any) -> Spec:
 
 
 def describe(operation: Operation, inputs: Operands[Any], static: Mapping[str, Any]) -> Call:
+    """If `static` has `processes`, they split the vocabulary."""
     specs = inputs.map(lambda entry, value: _spec(entry.name, value))
-    options = {name: value for name, value in static.items() if name != "implementation"}
-    return checking.check(operation, specs, index_dtype=np.dtype("i8"), **options)
+    options = {name: value for name, value in static.items() if name not in ("implementation", "processes")}
+    if (processes := static.get("processes")) is None:
+        return checking.check(operation, specs, index_dtype=np.dtype("i8"), **options)
+    call = checking.check(operation, specs, index_dtype=np.dtype("i8"), vocab_shards=processes.size, **options)
+    return dataclasses.replace(call, vocab_axes=(processes,))
 
 
 def as_operand(tensor: Tensor, view: View, batch: tuple[int, ...]) -> Tensor:

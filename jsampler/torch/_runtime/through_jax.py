@@ -160,7 +160,7 @@ class _Crossing:
         self.stages: weakref.WeakKeyDictionary[dlpack.Stream, _Stage] = weakref.WeakKeyDictionary()
 
         rests = dict.fromkeys(numbers, ()) | {name: x.rest for name, x in (staged | lent | main).items()}
-        flat = Call(call.operation, call.options, (bucket(call.rows),), Operands(), call.results)
+        flat = dataclasses.replace(call, batch=(bucket(call.rows),), views=Operands())
         self.program = _program(flat, backend, tuple(rests.items()))
 
     def _stage(self, values: Mapping[str, Any]) -> list[jax.Array]:

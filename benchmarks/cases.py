@@ -23,6 +23,17 @@ SPEECH_SHAPES = (
     (8, 2048, 16), (1, 2048, 50), (8, 2048, 50), (32, 2048, 50), (64, 2048, 64),
 )  # fmt: skip
 
+QUESTIONS = [
+    "Why do leaves change colour in autumn?", "Write a function that checks whether a word is a palindrome.",
+    "Make up a short tale about a clockmaker.", "How many minutes are there in a week? Explain.",
+    "Suggest a vegetarian dinner for six.", "Wie funktioniert ein Kühlschrank?", "What does a database index do?",
+    "Write a polite note that declines an invitation.", "Summarise the causes of the French Revolution.",
+    "Give me three tips for a job interview.", "Write a SQL query that finds duplicate e-mail addresses.",
+    "Describe a harbour at dawn.", "What is the difference between a virus and a bacterium?",
+    "How should I start training for a marathon?", "Prove that the sum of two odd numbers is even.",
+    "Plan a weekend in Lisbon.",
+]  # fmt: skip
+
 _DISTINCT_ROWS = 64
 _PAST_L2 = 200e6  # Bytes: four times an H100's L2 cache.
 

@@ -45,6 +45,11 @@ SUITES = {
     "cpu": _speed("Top-k and top-p on a CPU, beside transformers."),
     "options": Suite("What the rarer options and the rules against repeats cost.", "suites.options"),
     "output_layer": Suite("The tokens and the speed of sample_from_hidden.", "suites.output_layer", ("torch",)),
+    "drafting": Suite("The speed of draft_from_hidden. GPU.", "suites.drafting", ("torch",), _SHARED_CARD),
+    "acceptance": Suite(
+        "How many drafts the 2-bit layer costs on real models.", "suites.acceptance", ("torch", "transformers")
+    ),
+    "scoring": Suite("Top logprobs and entropy, beside vLLM. GPU.", "suites.scoring", ("torch", "vllm"), _SHARED_CARD),
     "training": Suite("The time and memory of logprobs with their gradients.", "suites.training"),
     "replay": Suite(
         "How far a replayed kept set drifts as a real model is trained.", "suites.replay", ("torch", "transformers")
@@ -58,13 +63,19 @@ SUITES = {
         ("vllm",),
         _JAX_ON_THE_CPU,
     ),
+    "vllm_drafts": Suite(
+        "Speculative decoding in vLLM, with our drafts and with its own. GPU.",
+        "suites.vllm_drafts",
+        ("vllm",),
+        _JAX_ON_THE_CPU,
+    ),
     "xla_path": Suite("The XLA implementation, beside another checkout's.", "suites.xla_path", (), _SHARED_CARD),
     "startup": Suite("The first call of a shape, with empty caches and full ones.", "suites.startup", (), _SHARED_CARD),
     "growth": Suite("Whether time and memory level off in a long eager loop.", "suites.growth"),
     "neighbour": Suite(
         "The memory that a call adds while PyTorch fills the card. GPU.", "suites.neighbour", ("torch",)
     ),
-    "collectives": Suite("The bytes that a sharded vocabulary exchanges, on CPU devices.", "suites.collectives"),
+    "collectives": Suite("The bytes that a split vocabulary exchanges, on a CPU.", "suites.collectives"),
     "precision": Suite("Whether a rare token wins at its true rate.", "suites.precision", ("scipy",)),
     "noise_quality": Suite("The uniformity and independence of the noise.", "suites.noise_quality", ("scipy",)),
     "sanitize": Suite("Launches every kernel, for compute-sanitizer to watch. GPU.", "suites.sanitize", (), _NO_POOLS),

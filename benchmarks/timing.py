@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -58,6 +60,22 @@ def wall_time(call: Call, count: int, rounds: int = 3) -> float:
         _repeat(call, count)
         times.append(1e6 * (time.perf_counter() - start) / count)
     return sorted(times)[rounds // 2]
+
+
+def graph_time(call: Call, count: int, replays: int = 9) -> float:
+    """Per call of PyTorch's, in a CUDA graph, so with the gaps between its launches: the median of `replays`."""
+    import torch
+
+    _repeat(call, count)
+    graph, marks = torch.cuda.CUDAGraph(), [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # See docs/how-to/pytorch.md.
+        for i in range(count):
+            call(i)
+    for mark in marks:
+        graph.replay()
+        mark.record()
+    torch.cuda.synchronize()
+    return statistics.median(1000 * start.elapsed_time(end) / count for start, end in itertools.pairwise(marks))
 
 
 def columns(call: Call, count: int, prefix: str = "") -> dict[str, float]:

@@ -64,6 +64,7 @@ def _calls(vocab: int, batch: int = len(cases.FILTERS)) -> Iterator[Job]:
     verify = partial(jsampler.rejection_sample, method="block", num_logprobs=2)
     yield "verify, block", verify, (key, x, drafts, u[:, None], params), rich
     yield "verify, token", jsampler.rejection_sample, (key, x, drafts, u[:, None], params), {}
+    yield from _drafts_and_scores(key, x, u, ids, params, rich)
     layer, screened = jsampler.prepare_output_layer(u.T, bias=u[0]), partial(jsampler.sample_from_hidden, screen=True)
     yield "output layer", screened, (key, u[:, :batch], layer, params), rich
     if vocab == _SHORT:
@@ -84,11 +85,30 @@ def _calls(vocab: int, batch: int = len(cases.FILTERS)) -> Iterator[Job]:
     yield "shard, race", partial(_launch, shards.plan_race), (raced,), {}
 
 
+def _drafts_and_scores(key: Any, x: Any, u: Any, ids: Any, params: Any, rich: dict[str, Any]) -> Iterator[Job]:
+    """Some `ids` repeat, and some lie outside the vocabulary."""
+    partial, one, (batch, vocab) = functools.partial, x[:, 0], u.shape
+    listed = jsampler.SparseProbs(ids[:, None] % (vocab + 9) - 1, u[:, None, :9] / 4)
+    for method in ("token", "block"):
+        verify = partial(jsampler.rejection_sample, method=method)
+        yield f"sparse Q, {method}", verify, (key, x, ids[:, :1], listed, params), {}
+    for mode in ("raw_logprobs", "processed_logprobs"):
+        score = partial(jsampler.top_logprobs, num_logprobs=5, logprobs_mode=mode)
+        yield f"top logprobs, {mode}", score, (one, ids[:, 0]), {"params": params}
+    entropy = partial(jsampler.sample, return_entropy=True, logprobs_mode="processed_logprobs")
+    yield "entropy", entropy, (key, one, params), rich
+    layer = jsampler.prepare_draft_layer(u.T[:-99], token_map=np.arange(vocab - 99)[::-1])
+    drafted = partial(jsampler.draft_from_hidden, step=0, low_bit=True, vocab_size=vocab)
+    yield "draft layer", drafted, (key, u[:, :batch], layer, params), {}
+
+
 def _on_a_deep_layer(rng: np.random.Generator, key: Any, params: Any, ids: np.ndarray) -> Iterator[Job]:
     """Some `ids` lie outside the layer."""
     weight, hidden = (rng.normal(size=(rows, 3077)).astype(np.float16) / 8 for rows in (1000, len(ids)))
     screened = functools.partial(jsampler.sample_from_hidden, screen=True)
     yield "output layer, two rounds", screened, (key, hidden, jsampler.prepare_output_layer(weight), params), {}
+    drafted, states = functools.partial(jsampler.draft_from_hidden, step=0, low_bit=True), np.resize(hidden, (43, 3077))
+    yield "draft layer, many rows", drafted, (key, states, jsampler.prepare_draft_layer(weight)), {}
 
     def gradients(*layer: jax.Array, implementation: Any) -> Any:
         kept = jsampler.KeptIds(ids, np.arange(len(ids)))

@@ -5,8 +5,8 @@ from __future__ import annotations
 import jax
 import jax.numpy as jnp
 
-from jsampler._arrays import bits
 from jsampler.xla.ranking import Cut
+from jsampler.xla.reductions import grouped
 from jsampler.xla.rows import Rows
 from jsampler.xla.shard import log_weights
 from jsampler.xla.truncation import Truncation
@@ -22,9 +22,8 @@ def pick(x: jax.Array, ids: jax.Array) -> jax.Array:
 
 
 def _long_sum(x: jax.Array) -> jax.Array:
-    """In two steps, since one running float32 sum of a whole row would drift."""
-    parts = -(-x.shape[-1] // _PART)
-    return bits.pad_to(x, parts * _PART).reshape(*x.shape[:-1], parts, _PART).sum(-1).sum(-1)
+    """In two steps that XLA cannot merge, since one running float32 sum of a whole row would drift."""
+    return jax.lax.optimization_barrier(grouped(x, _PART, 0).sum(-1)).sum(-1)
 
 
 def entropy(rows: Rows, cut: Cut) -> jax.Array:

@@ -127,10 +127,11 @@ def test_the_output_is_exact_even_with_a_bad_layer(compiled, method):
 
     step = np.asarray(jax.nn.softmax(jsampler.process_logits(target, params)), np.float64)
     exact = step[0][:, None] * step
-    (counts, rate), (bad_counts, bad_rate) = speculate(good, 0.0), speculate(bad, 0.0)
+    runs = jax.device_get([speculate(good, 0.0), speculate(bad, 0.0), speculate(good, 0.25)])
+    (counts, rate), (bad_counts, bad_rate), (planted_counts, _) = runs
     assert min(chi_square(counts, exact), chi_square(bad_counts, exact)) > FALSE_ALARM
     assert bad_rate < rate - 0.3
-    assert chi_square(speculate(good, 0.25)[0], exact) < FALSE_ALARM
+    assert chi_square(planted_counts, exact) < FALSE_ALARM
 
 
 @pytest.mark.thorough

@@ -24,6 +24,7 @@ import functools
 
 import jax
 import vllm
+from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsProcessor
 
@@ -369,7 +370,8 @@ def test_verified_tokens_follow_the_target_whatever_the_draft_model_says(method,
 
 def screened_runner(steps, monkeypatch, cap=None):
     monkeypatch.setattr(plugin.screen, "FEWEST_WEIGHTS", 0)
-    head = SimpleNamespace(weight=random_logits(VOCAB, width=32).to(DEVICE) / 4, tp_size=1)
+    weight = random_logits(VOCAB, width=32).to(DEVICE) / 4
+    head = SimpleNamespace(weight=weight, tp_size=1, quant_method=UnquantizedEmbeddingMethod())
 
     def logits(hidden):
         return hidden @ head.weight.T if cap is None else cap * (hidden @ head.weight.T / cap).tanh()
@@ -393,7 +395,8 @@ def test_the_screen_draws_the_tokens_of_the_product_and_follows_new_weights(monk
         return emitted(steps.step(hidden @ weight.T, commit=False)) == emitted(sample(hidden, batch, None)[0])
 
     assert agree() and runner.model_memory_usage > weight.numel()
-    screen.follow(weight.data.neg_)()
+    weight.data.neg_()
+    screen.is_stale = True
     assert agree() and steps.sampler.counts["screened_steps"] == 2
     weight.data.neg_()  # Nothing tells the plug-in, so the checksums must.
     sample(hidden, batch, None)
@@ -420,4 +423,4 @@ def test_another_sampler_or_runner_is_refused_by_name():
 @pytest.mark.parametrize("settings", [{"screen": "yes"}, {"sceen": True}, True])
 def test_a_misspelt_setting_is_refused(settings):
     with pytest.raises(ValueError, match="additional config takes"):
-        plugin._wants_screen(SimpleNamespace(additional_config={"jsampler": settings}))
+        plugin._settings(SimpleNamespace(additional_config={"jsampler": settings}))

@@ -9,6 +9,7 @@ from jax import ShapeDtypeStruct as Shape
 
 import jsampler
 from jsampler._jax.front_end import IN_JAX
+from jsampler.draft_layer.two_bits import TwoBits
 from jsampler.logprobs.op import TOKEN_LOGPROBS
 from jsampler.output_layer.quantising import Quantised
 from pallas_kernels.block.card import named_card
@@ -99,6 +100,33 @@ def _from_hidden(rows, depth):
     return function, (KEY, Shape((rows, depth), jnp.bfloat16), layer), {}
 
 
+def _draft_layer(rows, depth=4096):
+    copy = TwoBits(Shape((WIDE // 64, 16 * depth), "u1"), Shape((2, WIDE), "f4"), Shape((2, depth), "f4"))
+    layer = jsampler.DraftLayer(Shape((WIDE, depth), jnp.bfloat16), None, copy)
+    function = functools.partial(jsampler.draft_from_hidden, params=TOP_P, step=0, low_bit=True)
+    return function, (KEY, Shape((rows, depth), jnp.bfloat16), layer), {}
+
+
+def _sparse_verify(rows):
+    function, arguments, _ = _verify(rows)
+    return (
+        function,
+        (*arguments[:3], jsampler.SparseProbs(Shape((rows, 4, 512), "i4"), Shape((rows, 4, 512), "f4"))),
+        {},
+    )
+
+
+def _top_logprobs(rows):
+    function = functools.partial(jsampler.top_logprobs, num_logprobs=20)
+    return function, (Shape((rows, WIDE), jnp.bfloat16), Shape((rows,), "i4")), {}
+
+
+def _entropy(rows):
+    options = dict(num_logprobs=1, return_entropy=True, logprobs_mode="scaled_logprobs")
+    function = functools.partial(jsampler.sample, params=jsampler.SamplingParams(soft_cap=30.0), **options)
+    return _sample(rows, 2**18, jnp.bfloat16, function)
+
+
 def _kept_gradients():
     def gradients(implementation, hidden, weight, kept):
         score = functools.partial(jsampler.kept_logprobs, tokens=kept.count, kept=kept, implementation=implementation)
@@ -140,6 +168,10 @@ CALLS = {
     "float16 gradient": lambda: _scoring(jnp.float16, True),
     "kept gradients": _kept_gradients,
     "output layer": lambda: _from_hidden(32, 8192),
+    "draft layer": lambda: _draft_layer(128),
+    "sparse Q": lambda: _sparse_verify(32),
+    "top logprobs": lambda: _top_logprobs(1024),
+    "entropy": lambda: _entropy(256),
     "cap and sigma": lambda: _more_samplers(256, False),
     "compound penalty": lambda: _more_samplers(32, True),
     "long lists": lambda: _sample(

@@ -161,19 +161,25 @@ def speech(batch: int, vocab: int, k: int) -> Comparison:
     )
 
 
-def drafted(target: jax.Array, params: Any, seed: int) -> tuple[jax.Array, Any, jax.Array]:
-    """A drafter whose logits are the target's plus noise of deviation 0.5."""
+def drafted(target: jax.Array, params: Any, seed: int, most: int | None = None) -> tuple[jax.Array, Any, jax.Array]:
+    """A drafter whose logits are the target's plus noise of deviation 0.5. It may keep only its first `most` tokens."""
     logits = target + 0.5 * jax.random.normal(jax.random.key(seed), target.shape)
+    logits = logits if most is None else jsampler.process_logits(logits, jsampler.SamplingParams(top_k=most))
     result = jsampler.draft(jax.random.key(seed), logits, params, step=0)
     return logits, result.probs, result.tokens
 
 
-def verification(batch: int, vocab: int, only: Filter, method: str = "token", drafts: int = 4) -> Comparison:
+def verification(batch: int, vocab: int, only: Filter, method: str = "token", listed: int | None = None) -> Comparison:
+    """Of 4 drafts. With `listed`, Q has that many tokens. We get it as `SparseProbs`, and the peers as whole rows."""
+    drafts = 4
     rows = cases.rotation(cases.host_rows("zipf", vocab), batch * (drafts + 1))
     targets, keys = [x.reshape(batch, drafts + 1, vocab) for x in rows], row_keys(batch)
     params = jax.device_put(jsampler.SamplingParams(1.0, only.k, only.p))  # vLLM's verifier takes scaled logits.
-    proposals = [drafted(x[:, :-1], params, seed) for seed, x in enumerate(targets)]
-    arguments = [(keys, x, tokens, probs, params) for x, (_, probs, tokens) in zip(targets, proposals, strict=True)]
+    proposals = [drafted(x[:, :-1], params, seed, listed) for seed, x in enumerate(targets)]
+    arguments = [
+        (keys, x, tokens, jsampler.SparseProbs(*jax.lax.top_k(probs, listed)[::-1]) if listed else probs, params)
+        for x, (_, probs, tokens) in zip(targets, proposals, strict=True)
+    ]
     comparison = _checked("rejection_sample", arguments, method=method)
     comparison.rivals = peers.verifiers(
         targets, proposals, cases.row_params((only,), batch * (drafts + 1)), method == "block"

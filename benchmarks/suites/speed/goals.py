@@ -89,6 +89,11 @@ def speculative(_: str | None) -> Iterator[Case]:
     for batch, (only, method, goal) in itertools.product((1, 32), jobs):
         build = partial(comparisons.verification, batch, WIDE, only, method)
         yield Case(f"verify 4 drafts, {method}, {only}", batch, WIDE, jnp.float32, goal, build)
+    for batch, method in itertools.product((1, 32), ("token", "block")):
+        build = partial(comparisons.verification, batch, WIDE, Filter(), method, 512)
+        yield Case(
+            f"verify 4 sparse drafts, {method}", batch, WIDE, jnp.float32, 2.2 if method == "token" else None, build
+        )
     for only in (Filter(), _K_AND_P):
         yield Case(f"draft, {only}", 256, WIDE, jnp.float32, 1 / 1.5, partial(comparisons.drafting, 256, WIDE, only))
     yield Case("sample_recovered", 256, WIDE, jnp.float32, 1 / 1.5, partial(comparisons.recovery, 256, WIDE))

@@ -20,7 +20,7 @@ from jsampler.engines.vllm import triton_kernels
 from jsampler.engines.vllm.calls import Calls, Layout, Needs
 from jsampler.engines.vllm.outputs import Listing
 from jsampler.engines.vllm.sampler import check_stock, logger
-from jsampler.results import Logprobs
+from jsampler.results import Logprobs, SparseProbs
 
 
 class RejectionSampler(stock.RejectionSampler):
@@ -31,13 +31,21 @@ class RejectionSampler(stock.RejectionSampler):
         """As `Sampler.adopt`, which must come first. `draft_logits` is the speculator's cache, if it has one."""
         check_stock(verifier, stock.RejectionSampler)
         verifier.__class__ = cls
-        verifier._draft_logits, verifier._calls = draft_logits, {}
+        verifier._draft_logits, verifier._sparse, verifier._calls = draft_logits, None, {}
         verifier.sampler.companions.append(verifier)
         return verifier
 
+    @property
+    def is_lossy(self) -> bool:
+        return self.synthetic_conditional_rates is not None or bool(self.fly_window_size)
+
+    def take_sparse(self, q: SparseProbs[Tensor]) -> None:
+        """From now on, Q is `[slots, S, N]` of our own drafter, and the speculator keeps no logits."""
+        self._draft_logits, self._sparse = None, q
+
     def _obstacle(self, width: int) -> str | None:
         cache = self._draft_logits
-        if self.synthetic_conditional_rates is not None or self.fly_window_size:
+        if self.is_lossy:
             return "its method is lossy"
         if cache is not None and cache.row_mapping is not None:
             return "the draft logits are split over ranks"
@@ -76,12 +84,13 @@ class RejectionSampler(stock.RejectionSampler):
         self, idx_mapping: Tensor, cu_num_logits: Tensor, indices: Tensor, input_ids: Tensor, positions: Tensor
     ) -> tuple[dict[str, Any], Tensor]:
         """A step's operands by request, and for each flat row of logits its place among the B (S + 1) padded ones."""
-        requests, drafts, cache = idx_mapping.shape[0], self.num_speculative_steps, self._draft_logits
+        requests, drafts = idx_mapping.shape[0], self.num_speculative_steps
+        cache = self._sparse.ids if self._sparse else self._draft_logits and self._draft_logits.values
         step = self._allocate(requests, torch.empty)
         padded_rows = torch.zeros_like(indices)
         triton_kernels.begin_verification[(requests,)](
             idx_mapping, cu_num_logits, indices, input_ids, positions, self.sampler.req_states.prefill_len.gpu,
-            *step.values(), padded_rows, drafts, 0 if cache is None else cache.values.shape[1],
+            *step.values(), padded_rows, drafts, 0 if cache is None else cache.shape[1],
             triton.next_power_of_2(drafts + 1), num_warps=1,
         )  # fmt: skip
         return step, padded_rows
@@ -91,7 +100,10 @@ class RejectionSampler(stock.RejectionSampler):
             step.update(logits=logits, num_target_rows=logits.shape[0])
         else:  # XLA would gather the rows too, but would compile for each number of them.
             step["logits"] = logits[step.pop("target_rows")]
-        if self._draft_logits is None:
+        if self._sparse:
+            ids, probs = (x.flatten(0, 1) for x in self._sparse)
+            step.update(q_ids=ids, q_probs=probs, num_draft_rows=ids.shape[0])
+        elif self._draft_logits is None:
             del step["draft_rows"]
         else:
             flat = self._draft_logits.values.flatten(0, 1)

@@ -96,11 +96,12 @@ class Sampler(stock.Sampler):
         wants_logprobs = params.logprobs is not None or bool(params.logprob_token_ids)
         is_short = 0 < params.top_k <= _MOST_SCREENED_K or params.min_p >= _LEAST_SCREENED_MIN_P
         is_unfiltered = params.top_k <= 0 and params.top_p == 1 and params.min_p == 0
+        has_grammar = params.structured_outputs is not None
         self._needs[req_idx] = (
-            Needs.ADJUSTMENTS * self.slots.add(req_idx)
+            Needs.ADJUSTMENTS * self.slots.add(req_idx, has_grammar)
             | Needs.LOGPROBS * wants_logprobs
             | Needs.VLLM * self._hands_back(req_idx, params, wants_logprobs)
-            | Needs.ALL_LOGITS * (not (is_short or is_unfiltered) or params.structured_outputs is not None)
+            | Needs.ALL_LOGITS * (not (is_short or is_unfiltered) or has_grammar)
         )
 
     def _hands_back(self, slot: int, params: Any, wants_logprobs: bool) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
 import jsampler.torch as jt
+from jsampler.engines.vllm import heads
 from jsampler.engines.vllm.calls import Layout, Needs
 from jsampler.engines.vllm.sampler import Sampler, logger
 
@@ -21,11 +22,10 @@ _PARAMETERS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "
 
 
 def _obstacle(runner: Any, head: Any) -> str | None:
-    sampler, weight = runner.sampler, getattr(head, "weight", None)
-    if weight is None or weight.dtype not in (torch.float32, torch.bfloat16, torch.float16):
-        return "the model has no lm_head of plain floats"
+    if reason := heads.obstacle(head):
+        return reason
+    sampler, weight = runner.sampler, head.weight
     unsupported = {
-        "the output layer is split over ranks": head.tp_size > 1,
         "LoRA can change the output layer": runner.lora_config is not None,
         "the model masks some tokens itself": runner.masked_token_ids is not None,
         "NaNs are counted in every logit": sampler.compute_nans,
@@ -64,7 +64,7 @@ class Screen:
         logger.info(
             "jsampler screens steps of up to %d requests, with an int8 layer of %d MiB.", MOST_REQUESTS, size >> 20
         )
-        self._is_stale = False
+        self.is_stale = False
         self._operands: dict[int, dict[str, Any]] = {}
         self._sampler.companions.append(self)
 
@@ -72,26 +72,13 @@ class Screen:
         return self._head.weight, getattr(self._head, "bias", None)
 
     def _check_product(self, compute_logits: Callable[[Tensor], Tensor]) -> tuple[int, torch.dtype]:
-        """The width and the dtype of the logits, which must be a plain product. Large ones show a cap or a scale."""
+        """The width and the dtype of the logits, which must be a plain product."""
         weight, bias = self._weights()
-        generator = torch.Generator(weight.device).manual_seed(0)
-        hidden = torch.randn(2, weight.shape[1], generator=generator, device=weight.device)
-        hidden = (hidden * 50 / weight[:1024].float().norm(dim=1).mean().clamp(min=0.01)).to(weight.dtype)
+        hidden = heads.large_states(weight)
         logits = compute_logits(hidden)
-        expected = torch.nn.functional.linear(hidden, weight, bias)[:, : logits.shape[1]].float()
-        if logits.shape != expected.shape or not (logits - expected).abs().max() <= 0.01 * expected.abs().max():
+        if not heads.agree(logits, torch.nn.functional.linear(hidden, weight, bias)[:, : logits.shape[1]]):
             raise _refuse("its logits are not the plain product of the hidden states and lm_head")
         return logits.shape[1], logits.dtype
-
-    def follow(self, replaces_weights: Callable[..., Any]) -> Callable[..., Any]:
-        """Wraps a function after which the int8 layer may be out of date."""
-
-        @functools.wraps(replaces_weights)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            self._is_stale = True
-            return replaces_weights(*args, **kwargs)
-
-        return wrapper
 
     def builds(self, _: Layout) -> list[Callable[[], Any]]:
         slots, weight = self._sampler.slots, self._head.weight
@@ -124,7 +111,7 @@ class Screen:
             is_small = batch.num_reqs <= MOST_REQUESTS and batch.num_draft_tokens == 0 and grammar_output is None
             if not (is_small and sampler.serving) or (needs := sampler.needs(batch)) & ~Needs.ADJUSTMENTS:
                 return sample(hidden_states, batch, grammar_output)
-            if self._is_stale or sampler.flags.seen & jt.Status.STALE:
+            if self.is_stale or sampler.flags.seen & jt.Status.STALE:
                 self._refresh()
             step, num_sampled, num_rejected = sampler.begin(batch)
             if needs:
@@ -143,5 +130,5 @@ class Screen:
     def _refresh(self) -> None:
         weight, bias = self._weights()
         self._layer = jt.refresh_output_layer(self._layer._replace(weight=weight, bias=bias))
-        self._is_stale = False
+        self.is_stale = False
         self._sampler.flags.seen &= ~int(jt.Status.STALE)

@@ -43,6 +43,8 @@ def _fields(table: Any, slots: int, int64: Any, float32: Any) -> dict[str, Any]:
 class Slots:
     """vLLM keeps the parameters in host memory. One copy brings them to the device, whenever requests arrive."""
 
+    are_drafted_here = False  # Or else `draft_temperature` must be the one that vLLM drafts at.
+
     def __init__(self, sampler: Any) -> None:
         self._states, self._requests = sampler.sampling_states, sampler.req_states
         self._biases, self._penalties, self._bad_words = sampler.logits_processors[:3]
@@ -56,7 +58,7 @@ class Slots:
         self.temperature, self.draft_temperature = self._device["temperature"], self._device["draft_temperature"]
         self.upload()
 
-    def add(self, slot: int) -> bool:
+    def add(self, slot: int, has_grammar: bool) -> bool:
         """Takes the request that vLLM has just put into `slot`. Returns whether it needs the `adjusted` operands."""
         states, biases, host = self._states, self._biases, self._host
         host["key"][slot] = states.seeds.np[slot]
@@ -67,6 +69,9 @@ class Slots:
             host[name][slot] = getattr(self._penalties, name).np[slot]
         # Before 0.36, drafts are drawn at the target's temperature.
         host["draft_temperature"][slot] = getattr(states, "draft_temperature", states.temperature).np[slot]
+        if has_grammar and self.are_drafted_here:
+            # vLLM may cut the drafts off at the first that a grammar forbids, which would bias any but greedy ones.
+            host["draft_temperature"][slot] = 0
         host["constraints"][slot] = constraints = Constraints(
             arrival=(int(host["constraints"][slot, 0]) + 1) % 2**31,
             prompt_len=self._requests.prompt_len.np[slot],

@@ -56,6 +56,26 @@ def begin_verification(
     tl.store(num_drafts + request, tl.min(tl.where(draft < 0, step, most_drafts)))
 
 
+@_kernel
+def keep_draft(
+    slots, step, ids, probs, kept_ids, kept_probs, most_drafts, states, stride, depth, examples, most_examples,
+    LISTED: tl.constexpr,
+):  # fmt: skip
+    """Stores a row's Q by its slot and its step until it is verified. The first rows also leave their states."""
+    row, entry = tl.program_id(0).to(tl.int64), tl.arange(0, LISTED)
+    slot = tl.load(slots + row).to(tl.int64)
+    place = (slot * most_drafts + tl.load(step)) * LISTED + entry
+    tl.store(kept_ids + place, tl.load(ids + row * LISTED + entry), slot >= 0)
+    tl.store(kept_probs + place, tl.load(probs + row * LISTED + entry), slot >= 0)
+    first = 0
+    while (first < depth) & (row < most_examples):
+        column = first + tl.arange(0, 4096)
+        tl.store(
+            examples + row * depth + column, tl.load(states + row * stride + column, column < depth), column < depth
+        )
+        first += 4096
+
+
 @triton.jit
 def _allow(words, tokens, live, width):
     live = live & (tokens >= 0) & (tokens < width)

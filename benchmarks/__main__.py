@@ -114,7 +114,7 @@ def _list_suites(arguments: list[str]) -> None:
         raise app.UsageError("name a suite. --list describes them.")
     for name, suite in SUITES.items():
         needs = f" Needs {' and '.join(suite.packages)}." if suite.packages else ""
-        print(f"{name:14} {suite.description}{needs}")
+        print(f"{name:17} {suite.description}{needs}")
 
 
 def main(argv: list[str]) -> int | None:

@@ -76,6 +76,9 @@ SUITES = {
         "The memory that a call adds while PyTorch fills the card. GPU.", "suites.neighbour", ("torch",)
     ),
     "collectives": Suite("The bytes that a split vocabulary exchanges, on a CPU.", "suites.collectives"),
+    "torch_collectives": Suite(
+        "The same from PyTorch, over processes.", "suites.torch_collectives", ("torch",), _JAX_ON_THE_CPU
+    ),
     "precision": Suite("Whether a rare token wins at its true rate.", "suites.precision", ("scipy",)),
     "noise_quality": Suite("The uniformity and independence of the noise.", "suites.noise_quality", ("scipy",)),
     "sanitize": Suite("Launches every kernel, for compute-sanitizer to watch. GPU.", "suites.sanitize", (), _NO_POOLS),

@@ -1,4 +1,7 @@
-"""A small model drafts for a larger one, with each verification method. Needs the `transformers` extra."""
+"""A small model drafts for a larger one, with each verification method. Needs the `transformers` extra.
+
+With --two-bits, the drafts come from a 2-bit copy of the drafter's output layer.
+"""
 
 import argparse
 import inspect
@@ -15,19 +18,27 @@ class Model:
 
     def __init__(self, name: str, device: str) -> None:
         self.model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
+        self.body, self.head = self.model.base_model, self.model.get_output_embeddings()
         self.cache, self.text = transformers.DynamicCache(), list[int]()
+        self.draft_layer: jt.DraftLayer[torch.Tensor] | None = None
         # The argument's name changed within transformers 5.
-        self.keyword = "cache" if "cache" in inspect.signature(self.model.forward).parameters else "past_key_values"
+        self.keyword = "cache" if "cache" in inspect.signature(self.body.forward).parameters else "past_key_values"
 
-    @torch.inference_mode()
-    def logits(self, text: list[int], rows: int) -> torch.Tensor:
-        """The predictions `[1, rows, V]` after each of the last `rows` tokens of `text`."""
+    def states(self, text: list[int], rows: int) -> torch.Tensor:
+        """The hidden states `[1, rows, H]` after each of the last `rows` tokens of `text`."""
         shared = [a == b for a, b in zip(self.text, text[:-rows], strict=False)]
         cached = [*shared, False].index(False)
         if cached < len(self.text):
             self.cache.crop(cached - len(self.text))
         self.text, new = text, torch.tensor([text[cached:]], device=self.model.device)
-        return self.model(new, logits_to_keep=rows, **{self.keyword: self.cache}).logits
+        return self.body(new, **{self.keyword: self.cache}).last_hidden_state[:, -rows:]
+
+    def draft(self, seed: int, text: list[int], params: jt.SamplingParams, **options: Any) -> Any:
+        hidden = self.states(text, 1)[:, 0]
+        if self.draft_layer is None:
+            return jt.draft(seed, self.head(hidden), params, max_probs=512, **options)
+        # A layer this small would not use its 2-bit copy by default.
+        return jt.draft_from_hidden(seed, hidden, self.draft_layer, params, low_bit=True, **options)
 
 
 def generate(
@@ -37,20 +48,19 @@ def generate(
     params, output, rounds = jt.SamplingParams(args.temperature, top_p=args.top_p), list[int](), 0
     end = target.model.config.eos_token_id
     while len(output) < args.max_tokens and end not in output:
-        drafts, probs = list[int](), list[Any]()
+        drafts, lists = list[int](), list[Any]()
         for step in range(args.drafts):
-            logits = drafter.logits(prompt + output + drafts, 1)[:, 0]
-            drafted = jt.draft(seed, logits, params, position=len(output), step=step, method=method)
-            drafts, probs = drafts + drafted.tokens.tolist(), [*probs, drafted.probs]
-        logits = target.logits(prompt + output + drafts, args.drafts + 1)
-        result = jt.rejection_sample(
-            seed, logits, torch.tensor([drafts], device=logits.device), torch.stack(probs, 1), params,
-            position=len(output), method=method,
-        )  # fmt: skip
+            text = prompt + output + drafts
+            drafted = drafter.draft(seed, text, params, position=len(output), step=step, method=method)
+            drafts, lists = drafts + drafted.tokens.tolist(), [*lists, drafted.probs]
+        probs = jt.SparseProbs(torch.stack([q.ids for q in lists], 1), torch.stack([q.probs for q in lists], 1))
+        logits = target.head(target.states(prompt + output + drafts, args.drafts + 1))
+        result = jt.rejection_sample(seed, logits, [drafts], probs, params, position=len(output), method=method)
         output, rounds = output + result.tokens[0, : result.num_tokens[0]].tolist(), rounds + 1
     return output[: output.index(end) + 1] if end in output else output, rounds
 
 
+@torch.inference_mode()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompt", nargs="?", default="Write a short story about a lighthouse keeper.")
@@ -61,12 +71,16 @@ def main() -> None:
     parser.add_argument("--top-p", type=float, default=0.95)
     parser.add_argument("--max-tokens", type=int, default=64)
     parser.add_argument("--seeds", type=int, default=1, help="how many texts to average the rate over")
+    parser.add_argument("--two-bits", action="store_true", help="draft from a 2-bit copy of the output layer")
     args = parser.parse_args()
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.target)
     prompt = tokenizer.apply_chat_template([{"role": "user", "content": args.prompt}], add_generation_prompt=True)
     drafter, target = Model(args.drafter, device), Model(args.target, device)
+    if args.two_bits:
+        examples = drafter.states(prompt.input_ids, len(prompt.input_ids))[0]
+        drafter.draft_layer = jt.prepare_draft_layer(drafter.head.weight, examples=examples)
     for method in ("token", "block", "coupled"):
         runs = [generate(drafter, target, prompt.input_ids, seed, method, args) for seed in range(args.seeds)]
         tokens, rounds = sum(len(output) for output, _ in runs), sum(rounds for _, rounds in runs)

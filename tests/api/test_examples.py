@@ -8,11 +8,14 @@ import subprocess
 import sys
 from unittest import mock
 
+import jax
 import numpy as np
 import pytest
+import scipy.special
 
 import jsampler
 from examples import continuous_batching as example
+from examples import diffusion
 from tests.api.test_docs import ROOT, require_model
 from tests.api.test_inputs import compilations
 
@@ -76,6 +79,44 @@ def test_continuous_batching():
 
 
 @pytest.mark.thorough
+def test_diffusion():
+    texts = lists_printed_by("diffusion.py")
+    assert [len(text) for text in texts] == [16] * 2 and min(map(min, texts)) >= 0
+
+
+@pytest.mark.thorough
+def test_an_unmasking_step_equals_its_dense_float64_form():
+    rng, key, params = np.random.default_rng(0), jax.random.key(3), jsampler.SamplingParams(0.8, soft_cap=30.0)
+    logits = (rng.normal(size=(6, 24, 500)) * rng.uniform(2, 14, (6, 24, 1))).astype(np.float32)
+    text = np.where(rng.random((6, 24)) < np.linspace(0, 1, 6)[:, None], diffusion.MASK, 7)  # From no mask to all.
+    logprobs = scipy.special.log_softmax(30 * np.tanh(logits.astype(np.float64) / 30) / 0.8, -1)
+    tokens = (logprobs - np.log(jsampler.exponential_noise(key, logits.shape, position=5))).argmax(-1)
+    confidence = np.exp(np.take_along_axis(logprobs, tokens[..., None], -1)[..., 0])
+    entropy = -(np.exp(logprobs) * logprobs).sum(-1)
+    proposal = diffusion.propose(key, logits, params, 5)
+    for actual, expected in zip(proposal, (tokens, logits.argmax(-1), confidence, entropy), strict=True):
+        np.testing.assert_allclose(actual, expected, atol=1e-4)
+
+    def most_confident(row, masked):
+        return sorted(masked, key=lambda i: -confidence[row, i])[:4]
+
+    def within_entropy(row, masked):
+        chosen = sorted(masked, key=lambda i: entropy[row, i])
+        while chosen and entropy[row, chosen].sum() - entropy[row, chosen].max() > 1:
+            chosen.pop()
+        return chosen
+
+    for rule in (most_confident, within_entropy):
+        expected = text.copy()
+        for row in range(len(text)):
+            chosen = rule(row, np.flatnonzero(text[row] == diffusion.MASK))
+            expected[row, chosen] = tokens[row, chosen]
+        assert 1 < (expected != text)[-1].sum() < 24
+        actual = diffusion.unmask(key, logits, text, params, 5, getattr(diffusion, rule.__name__))
+        np.testing.assert_array_equal(actual, expected)
+
+
+@pytest.mark.thorough
 def test_generate():
     require_model(MODEL)
     assert "Paris" in printed_by("generate.py", "What is the capital of France?", "--max-tokens=12")
@@ -107,7 +148,8 @@ def test_grpo():
 
 @pytest.mark.thorough
 def test_speculative():
-    """A model that drafts for itself has every draft accepted."""
+    """A model that drafts for itself has every draft accepted, if its short list holds all that top-p keeps."""
     require_model(MODEL)
-    out = printed_by("speculative.py", f"--target={MODEL}", "--drafts=2", "--max-tokens=6")
+    options = "--drafts=2", "--max-tokens=6", "--temperature=0.7", "--top-p=0.5", "--two-bits"
+    out = printed_by("speculative.py", f"--target={MODEL}", *options)
     assert re.findall(r"(\w+): 3.00 tokens per round", out) == ["token", "block", "coupled"]

@@ -10,11 +10,13 @@ CUDA graphs hold the drafter, so each side has an engine of its own. They start 
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import itertools
 import json
 import multiprocessing
 import statistics
 import tempfile
+import threading
 from typing import Any, NamedTuple
 
 from absl import flags
@@ -96,7 +98,8 @@ def _run(trial: _Trial, side: str, started: Any) -> list[dict[str, Any]]:
     except BaseException:
         started.abort()
         raise
-    started.wait()
+    with contextlib.suppress(threading.BrokenBarrierError):  # The side that failed raises the cause.
+        started.wait()
     with in_turn(trial.lock):
         return [
             {"filters": name, "B": batch, "drafts": side, **_case(engine, trial, batch, request)}

@@ -97,6 +97,8 @@ def _drafts_and_scores(key: Any, x: Any, u: Any, ids: Any, params: Any, rich: di
         yield f"top logprobs, {mode}", score, (one, ids[:, 0]), {"params": params}
     entropy = partial(jsampler.sample, return_entropy=True, logprobs_mode="processed_logprobs")
     yield "entropy", entropy, (key, one, params), rich
+    capped = key, one.astype("bfloat16"), params.replace(soft_cap=30.0)
+    yield "entropy, capped", partial(jsampler.sample, return_entropy=True), capped, {}
     layer = jsampler.prepare_draft_layer(u.T[:-99], token_map=np.arange(vocab - 99)[::-1])
     drafted = partial(jsampler.draft_from_hidden, step=0, low_bit=True, vocab_size=vocab)
     yield "draft layer", drafted, (key, u[:, :batch], layer, params), {}

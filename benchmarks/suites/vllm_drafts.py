@@ -101,8 +101,9 @@ def _run(trial: _Trial, side: str, started: Any) -> list[dict[str, Any]]:
     with contextlib.suppress(threading.BrokenBarrierError):  # The side that failed raises the cause.
         started.wait()
     with in_turn(trial.lock):
+        device = reporting.environment()["device"]
         return [
-            {"filters": name, "B": batch, "drafts": side, **_case(engine, trial, batch, request)}
+            {"filters": name, "B": batch, "drafts": side, **_case(engine, trial, batch, request), "on": device}
             for (name, request), batch in itertools.product(_FILTERS.items(), trial.batches)
         ]
 

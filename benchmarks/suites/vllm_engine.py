@@ -11,6 +11,7 @@ import collections
 import contextlib
 import dataclasses
 import json
+import random
 import statistics
 from collections.abc import Iterator
 from typing import Any
@@ -139,7 +140,7 @@ def _step_times(engine: SwitchedEngine, cases: list[tuple[str, int]]) -> dict[tu
     """The seconds of a step, for each case and side: the median of many short timings, since a host is noisy."""
     times: dict[tuple[str, int], dict[str, list[float]]] = {case: collections.defaultdict(list) for case in cases}
     for turn in reporting.progress(range(_ROUNDS.value), "rounds"):
-        for case in cases:
+        for case in random.Random(turn).sample(cases, len(cases)):  # A case can slow the one that follows it.
             sides = engine.sides(*case)
             engine.use(sides[0])  # The plug-in must see the requests arrive.
             with engine.serving_kind(*case):

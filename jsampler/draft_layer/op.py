@@ -24,8 +24,9 @@ A = TypeVar("A")
 
 SHORTLIST = Operation("shortlist", ("kept",), xla.shortlist, plan_shortlist)
 
-# Where the 2-bit pass pays on an H100. It adds four launches, and saves 1.75 bytes for each weight of two.
-MOST_ROWS, FEWEST_WEIGHTS = 128, 2**26
+# Where the 2-bit pass pays. It saves 1.75 bytes for each weight of two, but adds four launches, and each row of the
+# batch costs it about as much as reading `COLUMNS_A_ROW` columns of the layer costs the plain product.
+MOST_ROWS, FEWEST_WEIGHTS, COLUMNS_A_ROW = 128, 2**26, 16
 
 
 class DraftLayer(NamedTuple, Generic[A]):
@@ -95,7 +96,8 @@ def _for_target(layer: DraftLayer[Any], inputs: Operands[Any], vocab_size: int |
 def _takes_low_bit(asked: bool | None, rows: int, weight: Any, obstacle: str | None) -> bool:
     """The choice ignores the back end, so that every back end gives the same tokens."""
     if asked is None:
-        return not obstacle and 0 < rows <= MOST_ROWS and math.prod(weight.shape) >= FEWEST_WEIGHTS
+        is_small_batch = 0 < rows <= MOST_ROWS and rows * COLUMNS_A_ROW <= weight.shape[1]
+        return not obstacle and is_small_batch and math.prod(weight.shape) >= FEWEST_WEIGHTS
     if limits.static_flag("low_bit", asked) and obstacle:
         raise ValueError(f"low_bit=True cannot run: {obstacle}")
     return asked and rows > 0

@@ -86,7 +86,8 @@ def _backward(implementation: Implementation, arrays: Any, cotangents: Any) -> t
         _, pullback = jax.vjp(score, _logits(states, weight, bias), some.temperature, some.soft_cap)
         by_logits, *by_params = pullback(_at(rows, by_scores))
         by_states = sum(_dot(part, weight) for part in op.in_parts(by_logits, weight))
-        by_weight += sum(_dot(part.T, states) for part in op.in_parts(by_logits, states))
+        parts = op.in_parts(by_logits, states)
+        by_weight += _dot(jnp.concatenate(parts).T, jnp.tile(states, (len(parts), 1)))  # One product adds in place.
         by_bias = None if bias is None else by_bias + by_logits.sum(0)
         return _with(rows, by_row, (by_states, *by_params)), by_weight, by_bias
 

@@ -15,15 +15,17 @@ _BLOCKS = 64  # Of a grid that every size of cluster divides.
 def largest(device: int, shared_bytes: int) -> int:
     """For blocks of `shared_bytes`, on the CUDA device of that number.
 
-    JAX does not need the package that reaches the driver. Without it, the answer is the portable size.
+    JAX does not need the package that reaches the driver, and it can compile for a card on a host that has no driver.
+    Without either, the answer is the portable size.
     """
     try:
         from cuda.bindings import driver
-    except ImportError:
+
+        call = functools.partial(checked_call, driver)
+        call("cuInit", 0)
+    except (ImportError, RuntimeError):
         return PORTABLE_CLUSTER
 
-    call = functools.partial(checked_call, driver)
-    call("cuInit", 0)
     call("cuCtxPushCurrent", call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", device)))
     try:
         kernel = call("cuModuleGetFunction", call("cuModuleLoadData", _EMPTY_KERNEL), b"probe")

@@ -13,6 +13,7 @@ from pallas_kernels.block.team import Team
 from pallas_kernels.block.tiles import Runs, Tile, first_token, local_group, own_tiles
 from pallas_kernels.load.additions import bits_at
 from pallas_kernels.load.adjustments import Adjustments
+from pallas_kernels.load.cap_table import CapTable
 from pallas_kernels.load.request import Penalties
 from pallas_kernels.load.source import Pending, Source, StoredLogits, TakeApart, end_at, stored_row
 from pallas_kernels.simt import language as sl
@@ -55,8 +56,11 @@ class RawLogits(StoredLogits):
         super().__init__(team, stored_row(team.operands, rows or team.operands.logits, request, draft_index), vocab)
         self.request, self.draft_index = request, draft_index
         self._latest: tuple[Tile, Runs] | None = None
-        cap = team.operands.soft_cap and SoftCap(sl, team.operands.soft_cap.item(request))
-        self.steps: list[Step] = [loosen, cap.with_bans, cap.squashed] if cap else []
+        self.steps: list[Step] = []
+        if team.operands.soft_cap:
+            amount = team.operands.soft_cap.item(request)
+            cap = CapTable(team, amount) if "caps" in team.shared else SoftCap(sl, amount)
+            self.steps = [loosen, cap.with_bans, cap.squashed]
 
     def read(self, start: Value, count: int) -> Pending:
         stored = super().read(start, count)

@@ -16,6 +16,7 @@ from pallas_kernels.block.layout import (
 )
 from pallas_kernels.block.planning import Memory, Plan, Work
 from pallas_kernels.load.adjustments import Adjustments
+from pallas_kernels.load.cap_table import CapTable
 from pallas_kernels.load.probabilities import ListedProbabilities
 from pallas_kernels.select import summary
 from pallas_kernels.simt.kernel import Allocation
@@ -67,7 +68,7 @@ def launch_on_rows(
     def memory(layout: Layout) -> Memory:
         tables = Adjustments.memory(layout, plan.operands) | ListedProbabilities.memory(plan.operands)
         moments = {"moments": Allocation(layout.tiles * layout.blocks, U64)} if options.return_entropy else {}
-        return layout.row_memory(scanned) | tables | moments
+        return layout.row_memory(scanned) | tables | moments | CapTable.memory(plan, layout)
 
     launch = functools.partial(plan.launch, memory_for=memory, teams=teams, heavy=heavy)
     layout = choose_layout(

@@ -65,18 +65,23 @@ class SoftCap:
         self._xp, self.applies = xp, (cap >= TINY) & (cap <= LARGEST)
         cap = xp.where(self.applies, xp.minimum(cap, _GREATEST_CAP), 1)
         self._inverse = reciprocal(cap)
-        self._half = xp.where(self.applies, cap * 0.5, math.inf)
+        self.half = xp.where(self.applies, cap * 0.5, math.inf)
 
     def with_bans(self, x: Any) -> Any:
         """Bans become -inf. Since float16's lies among other logits, this step alone does not keep their order."""
         return self._xp.where(self.applies & is_ban(x), -math.inf, x)
 
+    def limit(self, size: Any) -> Any:
+        """The most that a logit of this absolute value keeps of it."""
+        xp = self._xp
+        y = xp.minimum(xp.maximum(size * self._inverse, LINEAR_BELOW), FLAT_ABOVE)
+        return self.half * twice_tanh(xp, y)
+
     def squashed(self, x: Any) -> Any:
         """The step that keeps order. Infinities and NaN stay as they are."""
         xp = self._xp
         size = xp.absolute(x)
-        y = xp.minimum(xp.maximum(size * self._inverse, LINEAR_BELOW), FLAT_ABOVE)
-        capped = xp.minimum(size, self._half * twice_tanh(xp, y))
+        capped = xp.minimum(size, self.limit(size))
         return xp.where(size < math.inf, xp.copysign(capped, x), x)
 
     def __call__(self, x: Any) -> Any:

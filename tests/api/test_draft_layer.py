@@ -152,7 +152,7 @@ def test_tuning_and_refreshing_find_the_best_tokens():
 
 @pytest.mark.thorough
 def test_the_plain_product_serves_where_the_pass_cannot_pay(monkeypatch):
-    weight, _, hidden = model(200, 16, op.MOST_ROWS + 1)
+    weight, _, hidden = model(200, 2 * op.COLUMNS_A_ROW, 3)
     layer = jsampler.prepare_draft_layer(-weight)._replace(weight=jnp.asarray(weight))
 
     def is_plain(rows, params=SamplingParams(2.0)):  # noqa: B008

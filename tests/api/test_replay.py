@@ -72,6 +72,7 @@ def test_the_top_tokens_are_those_after_the_bias_and_the_mask(api):
     close(on_host(api.token_logprobs(X, TOKENS, kept=STALE, bias=bias, mask=mask)), expected)
 
 
+@pytest.mark.filterwarnings("ignore:.*token_logprobs has no kernel for soft_cap")
 @pytest.mark.parametrize("cap", thorough(None, 5.0))
 def test_hidden_states_give_what_their_logits_do(api, monkeypatch, cap):
     """With the gradients of the layer's bias, and of a temperature where PyTorch has one."""

@@ -52,6 +52,15 @@ def test_every_back_end_gives_the_same_bits(implementation):
 
 
 @pytest.mark.thorough
+def test_the_table_gives_those_bits_for_every_bfloat16(kernels):
+    """But for subnormal numbers, which a back end may take as 0."""
+    every, caps = np.arange(2**16, dtype=np.uint16).view(jnp.bfloat16), np.append(CAPS, F32([0, 1e-35]))
+    size = np.abs(every.astype(F32))
+    logits = np.tile(np.where((size > 0) & (size < 2**-126), np.zeros_like(every), every), (len(caps), 1))
+    np.testing.assert_array_equal(capped(logits, caps, kernels), capped(logits.astype(F32), caps, "xla"))
+
+
+@pytest.mark.thorough
 def test_every_ratio_rises_and_is_accurate():
     """Before and after this function, the cap only multiplies by numbers that all logits of a row share."""
     twice_tanh, last = jax.jit(lambda y: soft_cap.twice_tanh(jnp, y)), 0

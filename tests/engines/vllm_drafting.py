@@ -164,7 +164,7 @@ def check_distribution(engine):
 
 
 def main(kind):
-    op.FEWEST_WEIGHTS, drafter.EXAMPLES = 0, 32
+    op.FEWEST_WEIGHTS, op.COLUMNS_A_ROW, drafter.EXAMPLES = 0, 0, 32
     if not ON_GPU:  # XLA would take minutes over programs that are not used.
         jt.precompile = lambda _: jt.Precompiled(0, 0, 0.0)
     with tempfile.TemporaryDirectory() as folder:

@@ -73,8 +73,8 @@ def scores_and_gradient(logits, *arguments, **options):
     logits = logits.detach().requires_grad_()
     values, entropy = jt.token_logprobs(logits, *arguments, return_entropy=True, **options)
     weights = torch.arange(1, values.numel() + 1, device=DEVICE).view(values.shape)
-    ((values * weights).sum() + entropy.sum()).backward()
-    return values, entropy, logits.grad
+    # Not `backward`: to fill the `.grad` of an unevenly split leaf, PyTorch gathers it, which gloo cannot do on a GPU.
+    return values, entropy, *torch.autograd.grad((values * weights).sum() + entropy.sum(), logits)
 
 
 def rollout(seed):

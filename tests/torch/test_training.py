@@ -108,8 +108,11 @@ def test_ids_replay_as_the_dense_product_does(device, monkeypatch, dense, dtype,
         return jt.kept_logprobs(hidden, weight, tensor(case.tokens, device), **options)
 
     ours, weights = scores_and_gradients(score, *tensor((case.hidden, case.weight), device))
-    for actual, expected in zip(ours, case.expected(*weights), strict=True):
-        np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=5e-5)
+    *expected, by_weight = case.expected(*weights)
+    for actual, wanted in zip(ours[:-1], expected, strict=True):
+        np.testing.assert_allclose(actual, wanted, rtol=tolerance, atol=5e-5)
+    # Listed sets and overflowed ones each give a gradient in the weights' type, and the two may cancel.
+    assert (abs(ours[-1] - by_weight) <= 5e-5 + 2 * tolerance * abs(by_weight).max(1, keepdims=True)).all()
 
 
 def test_a_popular_token_loses_none_of_its_gradient(device):

@@ -55,7 +55,8 @@ def generate(
             drafts, lists = drafts + drafted.tokens.tolist(), [*lists, drafted.probs]
         probs = jt.SparseProbs(torch.stack([q.ids for q in lists], 1), torch.stack([q.probs for q in lists], 1))
         logits = target.head(target.states(prompt + output + drafts, args.drafts + 1))
-        result = jt.rejection_sample(seed, logits, [drafts], probs, params, position=len(output), method=method)
+        proposed = torch.tensor([drafts], device=logits.device)
+        result = jt.rejection_sample(seed, logits, proposed, probs, params, position=len(output), method=method)
         output, rounds = output + result.tokens[0, : result.num_tokens[0]].tolist(), rounds + 1
     return output[: output.index(end) + 1] if end in output else output, rounds
 

@@ -60,7 +60,7 @@ def _rows(drafter: str, target: str) -> Iterator[dict[str, Any]]:
     head, states, wanted = _states_and_logits(drafter, target)
     tuned, untuned = (jt.prepare_draft_layer(head.weight, examples=x) for x in (states[:_TUNING_TEXTS], None))
     hidden, wanted = (x[_TUNING_TEXTS:].flatten(0, 1) for x in (states, wanted))
-    logits, options = head(hidden), dict(position=0, step=0)
+    logits, options = head(hidden), dict[str, Any](position=0, step=0)
     for name, params in _FILTERS.items():
         p = jt.process_logits(wanted, params).softmax(1)
         whole = _acceptance(p, jt.draft(0, logits, params, **options).probs)

@@ -10,6 +10,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import torch
 from absl import app, flags
 
@@ -38,15 +39,14 @@ def _prepare(weight: torch.Tensor) -> tuple[jt.DraftLayer[torch.Tensor], dict[st
 
 def _sides(layer: jt.DraftLayer[torch.Tensor], narrow: torch.Tensor, batch: int, params: jt.SamplingParams) -> Any:
     states = torch.randn(_COPIES, batch, layer.weight.shape[1], device="cuda", dtype=torch.bfloat16)
-    layers = [layer._replace(quantised=layer.quantised._make(x.clone() for x in layer.quantised)) for _ in states]
-    options, one = dict(params=params, step=0), torch.ones((), device="cuda")
-    draft = functools.partial(jt.draft, 0, max_probs=512, **options)
+    layers = [layer._replace(quantised=jax.tree.map(torch.clone, layer.quantised)) for _ in states]
+    one, draft = torch.ones((), device="cuda"), functools.partial(jt.draft, 0, params=params, step=0, max_probs=512)
 
     def by_float8(i: int) -> Any:
         return draft(torch._scaled_mm(states[i].to(_FLOAT8), narrow.T, one, one, out_dtype=torch.bfloat16), position=i)
 
     return {
-        "jsampler": lambda i: jt.draft_from_hidden(0, states[i], layers[i], position=i, **options),
+        "jsampler": lambda i: jt.draft_from_hidden(0, states[i], layers[i], params, position=i, step=0),
         "cuBLAS and draft": lambda i: draft(states[i] @ layer.weight.T, position=i),
         "float8 and draft": by_float8,
     }

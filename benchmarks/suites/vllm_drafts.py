@@ -56,7 +56,11 @@ def _start(trial: _Trial, side: str) -> Engine:
         "num_speculative_tokens": 4,
         **({} if side == "jsampler" else {"draft_sample_method": side}),
     }
-    options = {"max_num_seqs": max(trial.batches), "kv_cache_memory_bytes": 2**31, "gpu_memory_utilization": 0.1}
+    options: dict[str, Any] = {
+        "max_num_seqs": max(trial.batches),
+        "kv_cache_memory_bytes": 2**31,
+        "gpu_memory_utilization": 0.1,
+    }
     options |= (PLUG_IN if side == "jsampler" else {}) | trial.engine_args
     return Engine(trial.model, speculative_config=speculation, **options)
 
@@ -73,7 +77,7 @@ def _prompts(engine: Engine, trial: _Trial, count: int) -> list[Any]:
 
 def _case(engine: Engine, trial: _Trial, batch: int, request: dict[str, Any]) -> dict[str, Any]:
     """The error of the tokens a round is that of a mean over the requests, whose own rounds are not independent."""
-    seconds, by_request = [], []
+    seconds, by_request = [], list[float]()
     for _ in range(trial.rounds):
         with engine.serving(_prompts(engine, trial, batch), **request):
             steps = [engine.step() for _ in range(SETTLING_STEPS + trial.steps)][SETTLING_STEPS:]

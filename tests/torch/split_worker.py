@@ -94,6 +94,8 @@ def scores(group):
     assert expected[0].isnan().tolist() == [i == 5 for i in range(ROWS)]
     top = functools.partial(jt.top_logprobs, tokens=tokens, num_logprobs=2, vocab_size=VOCAB)
     check(top(share(logits), group=group), top(logits))
+    if SIZE == 2:
+        check(torch.compile(lambda x: top(x + 0, group=group), backend="eager")(share(logits)), top(logits))
 
 
 def dtensors():

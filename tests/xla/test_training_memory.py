@@ -29,7 +29,9 @@ def whole_arrays(name):
     jax.config.update("jax_platforms", "cpu")
     device = absent_gpu(CARDS["h100"])
     shapes = (LOGITS, jnp.bfloat16), ((*LOGITS[:2], 64), jnp.int32), (LOGITS[:2], jnp.int32)
-    arrays = [jax.ShapeDtypeStruct(*shape, sharding=jax.sharding.make_single_device_sharding(device)) for shape in shapes]
+    arrays = [
+        jax.ShapeDtypeStruct(*shape, sharding=jax.sharding.make_single_device_sharding(device)) for shape in shapes
+    ]
     with jax.default_device(device):
         text = jax.jit(jax.value_and_grad(lambda *x: LOSSES[name](*x).sum())).lower(*arrays).compile().as_text()
     written = [line.partition(" fusion(") for line in text.partition("\nENTRY")[2].splitlines()]

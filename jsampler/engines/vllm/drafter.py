@@ -230,8 +230,8 @@ class Drafter:
 
     def _refresh(self) -> None:
         """With the old tuning, until the new weights' own states have been collected."""
-        if self._layer.token_rows is not None:
-            self._layer.token_rows.copy_(self._token_rows())
+        if self._layer.token_rows is not None and (rows := self._token_rows()) is not None:
+            self._layer.token_rows.copy_(rows)
         jt.refresh_draft_layer(self._layer)
         self._tuner.restart()
         self.is_stale = False

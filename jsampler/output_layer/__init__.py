@@ -143,6 +143,7 @@ def sample_from_hidden(
     logprobs_mode: LogprobsMode | None = None,
     return_kept: bool = False,
     max_kept: int | None = None,
+    return_entropy: bool = False,
     truncate: bool = True,
     noise_dtype: DTypeLike = jnp.float32,
     implementation: Implementation = None,
@@ -163,15 +164,16 @@ def sample_from_hidden(
       screen: with True, an int8 pass rules out the tokens that cannot change the result, and only the others are
         computed exactly. False computes every logit. None takes whichever `choose_screen` names.
       position, vocab_size, history, bias, mask, order, slots, num_logprobs, logprobs_mode, return_kept, max_kept,
-        truncate, noise_dtype, implementation, batch_axis_name, vocab_axis_name: as in `sample`.
+        return_entropy, truncate, noise_dtype, implementation, batch_axis_name, vocab_axis_name: as in `sample`.
 
     Returns:
       What `sample` returns. A screened row that meets weights newer than the int8 copy has `Status.STALE`, and its
       token may be wrong: call `refresh_output_layer`.
     """
     settings = Settings(
-        vocab_size, order, num_logprobs, logprobs_mode, return_kept, max_kept, truncate, noise_dtype, implementation
-    )
+        vocab_size, order, num_logprobs, logprobs_mode, return_kept, max_kept, truncate, noise_dtype, implementation,
+        return_entropy,
+    )  # fmt: skip
     call = _Steps(hidden, layer, params, settings, batch_axis_name, vocab_axis_name)
     inputs = call.gather(key=key, position=position, history=history, bias=bias, mask=mask, slots=slots)
     return call.sample(inputs, screen)
@@ -194,6 +196,7 @@ def screen_candidates(
     logprobs_mode: LogprobsMode | None = None,
     return_kept: bool = False,
     max_kept: int | None = None,
+    return_entropy: bool = False,
     truncate: bool = True,
     noise_dtype: DTypeLike = jnp.float32,
     implementation: Implementation = None,
@@ -209,14 +212,15 @@ def screen_candidates(
     Args:
       key, hidden, layer, params: as in `sample_from_hidden`.
       position, vocab_size, history, bias, mask, order, slots, num_logprobs, logprobs_mode, return_kept, max_kept,
-        truncate, noise_dtype, implementation, batch_axis_name, vocab_axis_name: as in `sample_from_hidden`.
+        return_entropy, truncate, noise_dtype, implementation, batch_axis_name, vocab_axis_name: likewise.
 
     Returns:
       Int32 bits `[..., ceil(V / 32)]`. A row that `sample_from_hidden` would flag as stale has every allowed token.
     """
     settings = Settings(
-        vocab_size, order, num_logprobs, logprobs_mode, return_kept, max_kept, truncate, noise_dtype, implementation
-    )
+        vocab_size, order, num_logprobs, logprobs_mode, return_kept, max_kept, truncate, noise_dtype, implementation,
+        return_entropy,
+    )  # fmt: skip
     call = _Steps(hidden, layer, params, settings, batch_axis_name, vocab_axis_name)
     return call.candidates(call.gather(key=key, position=position, history=history, bias=bias, mask=mask, slots=slots))
 
@@ -237,6 +241,7 @@ def choose_screen(
     logprobs_mode: LogprobsMode | None = None,
     return_kept: bool = False,
     max_kept: int | None = None,
+    return_entropy: bool = False,
     truncate: bool = True,
     noise_dtype: DTypeLike = jnp.float32,
     implementation: Implementation = None,
@@ -252,14 +257,15 @@ def choose_screen(
       hidden, layer, params: as in `sample_from_hidden`. It takes all that call's keywords, so that one set serves
         both, though the choice is the same for any position, history, bias, mask and slots.
       position, vocab_size, history, bias, mask, order, slots, num_logprobs, logprobs_mode, return_kept, max_kept,
-        truncate, noise_dtype, implementation, batch_axis_name, vocab_axis_name: as in `sample_from_hidden`.
+        return_entropy, truncate, noise_dtype, implementation, batch_axis_name, vocab_axis_name: likewise.
 
     Returns:
       A `Choice` of "screen" or "product", with the reason.
     """
     settings = Settings(
-        vocab_size, order, num_logprobs, logprobs_mode, return_kept, max_kept, truncate, noise_dtype, implementation
-    )
+        vocab_size, order, num_logprobs, logprobs_mode, return_kept, max_kept, truncate, noise_dtype, implementation,
+        return_entropy,
+    )  # fmt: skip
     return Choice(*_Steps(hidden, layer, params, settings, batch_axis_name, vocab_axis_name).choose())
 
 

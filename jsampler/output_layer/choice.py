@@ -25,12 +25,13 @@ class Settings(NamedTuple):
     truncate: bool
     noise_dtype: Any
     implementation: Implementation
+    return_entropy: bool = False
 
 
 def shown(settings: Settings) -> int | None:
     """How many top tokens the results list. None if they tell nothing of the kept set."""
     if settings.num_logprobs is None:
-        return 0 if settings.return_kept or settings.max_kept is not None else None
+        return 0 if settings.return_kept or settings.max_kept is not None or settings.return_entropy else None
     count = limits.static_integer("num_logprobs", settings.num_logprobs, -1)
     return limits.INT32_MAX if count == -1 else count
 

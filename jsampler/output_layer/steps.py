@@ -83,7 +83,8 @@ class Steps(abc.ABC):
 
     def obstacle(self) -> str | None:
         """Why no row can be screened."""
-        if self.settings.num_logprobs is not None and not str(self.mode).startswith("processed"):
+        reports = self.settings.num_logprobs is not None or self.settings.return_entropy
+        if reports and not str(self.mode).startswith("processed"):
             return f"logprobs_mode={self.mode!r} needs every logit"
         return None
 

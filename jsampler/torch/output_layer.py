@@ -126,6 +126,7 @@ def sample_from_hidden(
     logprobs_mode: LogprobsMode | None = None,
     return_kept: bool = False,
     max_kept: int | None = None,
+    return_entropy: bool = False,
     truncate: bool = True,
     noise_dtype: torch.dtype = torch.float32,
     implementation: Implementation = None,
@@ -144,15 +145,16 @@ def sample_from_hidden(
       screen: with True, an int8 pass rules out the tokens that cannot change the result, and only the others are
         computed exactly. False computes every logit. None takes whichever `choose_screen` names.
       position, vocab_size, history, bias, mask, order, slots, num_logprobs, logprobs_mode, return_kept, max_kept,
-        truncate, noise_dtype, implementation: as in `sample`.
+        return_entropy, truncate, noise_dtype, implementation: as in `sample`.
 
     Returns:
       What `sample` returns. A screened row that meets weights newer than the int8 copy has `Status.STALE`, and its
       token may be wrong: call `refresh_output_layer`.
     """
     settings = Settings(
-        vocab_size, order, num_logprobs, logprobs_mode, return_kept, max_kept, truncate, noise_dtype, implementation
-    )
+        vocab_size, order, num_logprobs, logprobs_mode, return_kept, max_kept, truncate, noise_dtype, implementation,
+        return_entropy,
+    )  # fmt: skip
     call = Steps(hidden, _checked(layer), params, settings)
     inputs = call.gather(key=seed, position=position, history=history, bias=bias, mask=mask, slots=slots)
     return call.sample(inputs, screen)
@@ -175,6 +177,7 @@ def screen_candidates(
     logprobs_mode: LogprobsMode | None = None,
     return_kept: bool = False,
     max_kept: int | None = None,
+    return_entropy: bool = False,
     truncate: bool = True,
     noise_dtype: torch.dtype = torch.float32,
     implementation: Implementation = None,
@@ -189,14 +192,15 @@ def screen_candidates(
       seed, hidden, layer, params: as in `sample_from_hidden`. Without a filter the tokens depend
         on the noise, so they serve a later draw only if it has the same seed and position.
       position, vocab_size, history, bias, mask, order, slots, num_logprobs, logprobs_mode, return_kept, max_kept,
-        truncate, noise_dtype, implementation: as in `sample_from_hidden`.
+        return_entropy, truncate, noise_dtype, implementation: as in `sample_from_hidden`.
 
     Returns:
       Int32 bits `[..., ceil(V / 32)]`. A row that `sample_from_hidden` would flag as stale has every allowed token.
     """
     settings = Settings(
-        vocab_size, order, num_logprobs, logprobs_mode, return_kept, max_kept, truncate, noise_dtype, implementation
-    )
+        vocab_size, order, num_logprobs, logprobs_mode, return_kept, max_kept, truncate, noise_dtype, implementation,
+        return_entropy,
+    )  # fmt: skip
     call = Steps(hidden, _checked(layer), params, settings)
     return call.candidates(call.gather(key=seed, position=position, history=history, bias=bias, mask=mask, slots=slots))
 
@@ -217,6 +221,7 @@ def choose_screen(
     logprobs_mode: LogprobsMode | None = None,
     return_kept: bool = False,
     max_kept: int | None = None,
+    return_entropy: bool = False,
     truncate: bool = True,
     noise_dtype: torch.dtype = torch.float32,
     implementation: Implementation = None,
@@ -230,14 +235,15 @@ def choose_screen(
       hidden, layer, params: as in `sample_from_hidden`. It takes all that call's keywords, so that one set serves
         both, though the choice is the same for any position, history, bias, mask and slots.
       position, vocab_size, history, bias, mask, order, slots, num_logprobs, logprobs_mode, return_kept, max_kept,
-        truncate, noise_dtype, implementation: as in `sample_from_hidden`.
+        return_entropy, truncate, noise_dtype, implementation: as in `sample_from_hidden`.
 
     Returns:
       A `Choice` of "screen" or "product", with the reason.
     """
     settings = Settings(
-        vocab_size, order, num_logprobs, logprobs_mode, return_kept, max_kept, truncate, noise_dtype, implementation
-    )
+        vocab_size, order, num_logprobs, logprobs_mode, return_kept, max_kept, truncate, noise_dtype, implementation,
+        return_entropy,
+    )  # fmt: skip
     return Choice(*Steps(hidden, _checked(layer), params, settings).choose())
 
 

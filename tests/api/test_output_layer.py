@@ -255,10 +255,23 @@ def test_a_first_exact_round_leaves_fewer_tokens_and_changes_none(implementation
     assert tight < loose or kind is extreme
 
 
+@pytest.mark.thorough
+def test_the_entropy_is_that_of_sample(implementation):
+    layer, hidden = make(ordinary, 700, 32, 3)
+    params, key = SamplingParams(1.5, top_k=[5, 0, 0], min_p=[0, 0.1, 0]), jax.random.key(0)
+    for mode, screen in (("processed_logprobs", True), (None, None)):
+        options = dict(return_entropy=True, logprobs_mode=mode, implementation=implementation)
+        ours = jsampler.sample_from_hidden(key, hidden, layer, params, screen=screen, **options)
+        expected = jsampler.sample(key, hidden @ np.asarray(layer.weight).T, params, **options)
+        np.testing.assert_allclose(ours.entropy, expected.entropy, atol=1e-4)
+    with pytest.raises(ValueError, match="needs every logit"):
+        jsampler.sample_from_hidden(key, hidden, layer, params, screen=True, return_entropy=True)
+
+
 def test_every_call_takes_the_keywords_of_sample():
     def keywords(function):
-        named = inspect.signature(function).parameters.values()
-        return {x.name: (x.default, x.annotation) for x in named if x.kind is x.KEYWORD_ONLY and x.name != "screen"}
+        named = [x for x in inspect.signature(function).parameters.values() if x.name not in ("screen", "group")]
+        return {x.name: (x.default, x.annotation) for x in named if x.kind is x.KEYWORD_ONLY}
 
     for module in (jsampler, pytest.importorskip("jsampler.torch")):
         for function in (module.sample_from_hidden, module.screen_candidates, module.choose_screen):

@@ -51,8 +51,11 @@ def assert_taken(wrap):
     assert torch.equal(*gradients)
 
 
-def assert_refused(wrap, message):
+def assert_refused(wrap, message, but=None):
     for name, call in calls(wrap).items():
+        if name == but:
+            assert torch.equal(call(), calls(lambda x: x)[name]())
+            continue
         with pytest.raises(TypeError, match=f"^{name} {message}"):
             call()
 
@@ -82,8 +85,8 @@ def test_distributed_tensors():
         mesh = init_device_mesh("cpu", (1,))
         assert_taken(lambda x: DTensor.from_local(x, mesh, [Replicate()]))
         assert_taken(lambda x: all_reduce(x, "sum", mesh))
-        for placement in (Shard(0), Partial()):
-            assert_refused(lambda x, placement=placement: DTensor.from_local(x, mesh, [placement]), "is a DTensor")
+        assert_refused(lambda x: DTensor.from_local(x, mesh, [Shard(0)]), "is a DTensor", but="logits")
+        assert_refused(lambda x: DTensor.from_local(x, mesh, [Partial()]), "is a DTensor")
     finally:
         distributed.destroy_process_group()
 

@@ -61,3 +61,11 @@ def rollout(dtype=np.float32):
     drawn = jsampler.sample(key, logits, params, return_kept=True)
     kept = jsampler.KeptIds(*map(np.array, jsampler.sample(key, logits, params, max_kept=12).kept))
     return Rollout(hidden, weight, logits, params, np.array(drawn.tokens), np.array(drawn.kept), kept)
+
+
+def assert_as_dense(ours, expected, rtol, atol):
+    """The weights' gradient comes last. Listed sets give a part of it in its own type, which the rest may cancel."""
+    for actual, wanted in zip(ours[:-1], expected[:-1], strict=True):
+        np.testing.assert_allclose(actual, wanted, rtol=rtol, atol=atol)
+    error = abs(np.asarray(ours[-1], np.float64) - expected[-1])
+    assert (error <= atol + 2 * rtol * abs(expected[-1]).max(1, keepdims=True)).all()

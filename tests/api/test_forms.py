@@ -123,7 +123,7 @@ def test_the_operands_of_every_sampler(library, data):
 
     def record(call, inputs):
         arrived.append(call.views.map(lambda _, v: np.asarray(inputs.named[v.source]).astype(v.dtype).reshape(v.shape)))
-        return call.results.map(lambda _, spec: np.zeros((*call.batch, *spec.shape)))
+        return call.results.map(lambda _, spec: forms.array(np.zeros((*call.batch, *spec.shape), np.float32)))
 
     def call_all(form):
         tokens = (lambda value: forms.array(forms.typed(value))) if forms.is_torch else form

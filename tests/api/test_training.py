@@ -13,7 +13,7 @@ import jsampler
 from jsampler import KeptIds, SamplingParams
 from jsampler.logprobs import op, xla_product
 from tests.cases import assert_most_compared, mixed_batch, thorough
-from tests.dense import Dense, rollout
+from tests.dense import Dense, assert_as_dense, rollout
 
 close = functools.partial(np.testing.assert_allclose, rtol=2e-5, atol=2e-5, equal_nan=False)
 
@@ -148,8 +148,7 @@ def test_kept_logprobs_equal_the_dense_product(monkeypatch, implementation, dtyp
     weights = cotangents(case.tokens, case.tokens.shape)
     score = functools.partial(from_hidden, case, implementation=implementation)
     ours = scores_and_gradients(score, case.hidden, case.weight, weights=weights)
-    for actual, expected in zip(ours, case.expected(*weights), strict=True):
-        np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=2e-5)
+    assert_as_dense(ours, case.expected(*weights), tolerance, 2e-5)
 
 
 def test_a_popular_token_loses_none_of_its_gradient(compiled):

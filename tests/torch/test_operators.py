@@ -82,13 +82,20 @@ def screening(device):
     return lambda: jt.sample_from_hidden(7, hidden, layer, PARAMS, position=0, screen=True).tokens
 
 
+def drafting(device):
+    layer, hidden = jt.prepare_draft_layer(normal(V, H, device=device)), normal(B, H, device=device)
+    return lambda: jt.draft_from_hidden(7, hidden, layer, PARAMS, position=0, step=0, low_bit=True).tokens
+
+
 OPERATORS = {
     sampling: {"call"},
     verifying: {"call"},
     scoring: {"call"},
     scoring_kept_ids: {"kept_product", "sum_rows", "whole_rows", "whole_rows_gradients"},
     screening: {"bound_logits", "rescore"},
+    drafting: {"estimate_logits", "rescore_shortlist"},
 }
+ON_A_GPU_ALONE = {"rescore_shortlist"}
 
 
 def test_every_operator_is_covered():
@@ -101,6 +108,7 @@ def test_opcheck(case, where):
     if where == "cuda" and not torch.cuda.is_available():
         pytest.skip("PyTorch sees no GPU")
     calls = operator_calls(case(where))
-    assert {operator.name() for operator, *_ in calls} >= {f"jsampler::{name}" for name in OPERATORS[case]}
+    expected = OPERATORS[case] - (ON_A_GPU_ALONE if where == "cpu" else set())
+    assert {operator.name() for operator, *_ in calls} >= {f"jsampler::{name}" for name in expected}
     for call in calls:
         assert set(torch.library.opcheck(*call).values()) == {"SUCCESS"}

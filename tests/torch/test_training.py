@@ -9,7 +9,7 @@ import pytest
 
 import jsampler
 from tests.cases import assert_same, mixed_batch, thorough
-from tests.dense import rollout
+from tests.dense import assert_as_dense, rollout
 
 torch = pytest.importorskip("torch")
 jt = pytest.importorskip("jsampler.torch")
@@ -108,11 +108,7 @@ def test_ids_replay_as_the_dense_product_does(device, monkeypatch, dense, dtype,
         return jt.kept_logprobs(hidden, weight, tensor(case.tokens, device), **options)
 
     ours, weights = scores_and_gradients(score, *tensor((case.hidden, case.weight), device))
-    *expected, by_weight = case.expected(*weights)
-    for actual, wanted in zip(ours[:-1], expected, strict=True):
-        np.testing.assert_allclose(actual, wanted, rtol=tolerance, atol=5e-5)
-    # Listed sets and overflowed ones each give a gradient in the weights' type, and the two may cancel.
-    assert (abs(ours[-1] - by_weight) <= 5e-5 + 2 * tolerance * abs(by_weight).max(1, keepdims=True)).all()
+    assert_as_dense(ours, case.expected(*weights), tolerance, 5e-5)
 
 
 def test_a_popular_token_loses_none_of_its_gradient(device):

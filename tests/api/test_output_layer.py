@@ -1,6 +1,7 @@
 """Drawing from hidden states gives what `sample` gives on the exact logits, whatever the layer."""
 
 import functools
+import importlib
 import inspect
 import pathlib
 import pickle
@@ -268,14 +269,16 @@ def test_the_entropy_is_that_of_sample(implementation):
         jsampler.sample_from_hidden(key, hidden, layer, params, screen=True, return_entropy=True)
 
 
-def test_every_call_takes_the_keywords_of_sample():
+@pytest.mark.parametrize("library", ["jax", "torch"])
+def test_every_call_takes_the_keywords_of_sample(library):
     def keywords(function):
         named = [x for x in inspect.signature(function).parameters.values() if x.name not in ("screen", "group")]
         return {x.name: (x.default, x.annotation) for x in named if x.kind is x.KEYWORD_ONLY}
 
-    for module in (jsampler, pytest.importorskip("jsampler.torch")):
-        for function in (module.sample_from_hidden, module.screen_candidates, module.choose_screen):
-            assert keywords(function) == keywords(module.sample), function
+    pytest.importorskip(library)
+    module = jsampler if library == "jax" else importlib.import_module("jsampler.torch")
+    for function in (module.sample_from_hidden, module.screen_candidates, module.choose_screen):
+        assert keywords(function) == keywords(module.sample), function
 
 
 def exact_tokens(hidden, layer, params=jsampler.params.DEFAULT_PARAMS, **options):

@@ -114,7 +114,9 @@ def test_a_planted_difference_in_the_kernels_is_reported(tmp_path, capsys):
 
 @pytest.mark.thorough
 def test_a_planted_difference_in_a_route_is_reported(capsys):
-    jt = pytest.importorskip("jsampler.torch")
+    pytest.importorskip("torch")
+    import jsampler.torch as jt
+
     sample = jt.sample
 
     def planted(*arguments, **options):

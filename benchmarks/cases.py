@@ -60,6 +60,14 @@ def with_penalties(params: SamplingParams, batch: int) -> SamplingParams:
     return params.replace(**{name: jnp.full(batch, amount) for name, amount in PENALTIES.items()})
 
 
+def prompts_for(tokenizer: Any) -> list[str]:
+    """`QUESTIONS`, in the model's chat template if it has one."""
+    if not tokenizer.chat_template:
+        return QUESTIONS
+    chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
+    return tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
+
+
 def zipf_text(rng: np.random.Generator, rows: int, length: int, vocab: int) -> np.ndarray:
     return rng.permutation(vocab)[(rng.zipf(1.2, (rows, length)) - 1) % vocab]
 

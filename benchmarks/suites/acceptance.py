@@ -34,11 +34,8 @@ def _states_and_logits(drafter_name: str, target_name: str) -> tuple[Any, Tensor
         for name in (drafter_name, target_name)
     )
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(target_name, padding_side="left")
-    tokenizer.pad_token, prompts, length = tokenizer.eos_token, cases.QUESTIONS, _LENGTH.value
-    if tokenizer.chat_template:
-        chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
-        prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
-    inputs = tokenizer(prompts, padding=True, return_tensors="pt").to(_DEVICE)
+    tokenizer.pad_token, length = tokenizer.eos_token, _LENGTH.value
+    inputs = tokenizer(cases.prompts_for(tokenizer), padding=True, return_tensors="pt").to(_DEVICE)
     torch.manual_seed(0)
     written = target.generate(
         **inputs, do_sample=True, temperature=0.8, top_p=0.95, top_k=0, min_new_tokens=length, max_new_tokens=length,

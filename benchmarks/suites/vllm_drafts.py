@@ -68,11 +68,7 @@ def _start(trial: _Trial, side: str) -> Engine:
 def _prompts(engine: Engine, trial: _Trial, count: int) -> list[Any]:
     if trial.model in SHAPES:
         return short_prompts(count)
-    tokenizer, questions = engine.llm.get_tokenizer(), itertools.islice(itertools.cycle(cases.QUESTIONS), count)
-    if not tokenizer.chat_template:
-        return list(questions)
-    chats = [[{"role": "user", "content": question}] for question in questions]
-    return tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
+    return list(itertools.islice(itertools.cycle(cases.prompts_for(engine.llm.get_tokenizer())), count))
 
 
 def _case(engine: Engine, trial: _Trial, batch: int, request: dict[str, Any]) -> dict[str, Any]:

@@ -4,7 +4,8 @@
     python -m benchmarks vllm_drafts --model=HuggingFaceTB/SmolLM2-360M-Instruct \\
         --drafter=HuggingFaceTB/SmolLM2-135M-Instruct
 
-CUDA graphs hold the drafter, so each side has an engine of its own. They start side by side, and take turns.
+CUDA graphs hold the drafter, so each side has an engine of its own. They start side by side, and take turns. A draft's
+chance does not depend on the batch size, so the tokens a round are a mean over the requests of all the sizes.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ import multiprocessing
 import statistics
 import tempfile
 import threading
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from absl import flags
@@ -32,7 +34,7 @@ _DRAFTER = flags.DEFINE_string("drafter", None, "Likewise. A random model gets a
 _CHOSEN = flags.DEFINE_multi_enum("side", _SIDES, _SIDES, "Who drafts.")
 _BATCHES = flags.DEFINE_list("batch_sizes", ["1", "8", "64"], "Requests in a step.")
 _STEPS = flags.DEFINE_integer("steps", 30, "Timed steps for each set of requests.")
-_ROUNDS = flags.DEFINE_integer("rounds", 1, "Sets of new requests in a case.")
+_ROUNDS = flags.DEFINE_integer("rounds", 4, "Sets of new requests in a case.")
 _ENGINE_ARGS = flags.DEFINE_string("engine_args", "{}", "More arguments of vllm.LLM, as JSON.")
 _LOCK = flags.DEFINE_string("lock", None, "A file, to take turns with other runs too.")
 
@@ -71,22 +73,31 @@ def _prompts(engine: Engine, trial: _Trial, count: int) -> list[Any]:
     return list(itertools.islice(itertools.cycle(cases.prompts_for(engine.llm.get_tokenizer())), count))
 
 
-def _case(engine: Engine, trial: _Trial, batch: int, request: dict[str, Any]) -> dict[str, Any]:
-    """The error of the tokens a round is that of a mean over the requests, whose own rounds are not independent."""
+def _case(engine: Engine, trial: _Trial, batch: int, request: dict[str, Any]) -> tuple[float, list[float]]:
+    """The seconds of a round, and each request's tokens a round."""
     seconds, by_request = [], list[float]()
     for _ in range(trial.rounds):
         with engine.serving(_prompts(engine, trial, batch), **request):
             steps = [engine.step() for _ in range(SETTLING_STEPS + trial.steps)][SETTLING_STEPS:]
         seconds += [time for time, _ in steps]
         by_request += map(statistics.fmean, zip(*(tokens for _, tokens in steps if len(tokens) == batch), strict=True))
-    step, tokens = statistics.median(seconds), statistics.fmean(by_request)
+    return statistics.median(seconds), by_request
+
+
+def _rows(engine: Engine, trial: _Trial, request: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The error of the tokens a round is that of a mean over the requests, whose own rounds are not independent."""
+    measured = {batch: _case(engine, trial, batch, request) for batch in trial.batches}
+    by_request = [tokens for _, some in measured.values() for tokens in some]
+    tokens = statistics.fmean(by_request)
     error = statistics.stdev(by_request) / len(by_request) ** 0.5 if len(by_request) > 1 else None
-    return {
-        "us a round": 1e6 * step,
-        "tokens a round": f"{tokens:.3f}",
-        "its error": error,
-        "tokens/s": batch * tokens / step,
-    }
+    for batch, (seconds, _) in measured.items():
+        yield {
+            "B": batch,
+            "us a round": 1e6 * seconds,
+            "tokens a round": f"{tokens:.3f}",
+            "its error": error,
+            "tokens/s": batch * tokens / seconds,
+        }
 
 
 def _run(trial: _Trial, side: str, started: Any) -> list[dict[str, Any]]:
@@ -103,8 +114,9 @@ def _run(trial: _Trial, side: str, started: Any) -> list[dict[str, Any]]:
     with in_turn(trial.lock):
         device = reporting.environment()["device"]
         return [
-            {"filters": name, "B": batch, "drafts": side, **_case(engine, trial, batch, request), "on": device}
-            for (name, request), batch in itertools.product(_FILTERS.items(), trial.batches)
+            {"filters": name, "drafts": side, **row, "on": device}
+            for name, request in _FILTERS.items()
+            for row in _rows(engine, trial, request)
         ]
 
 

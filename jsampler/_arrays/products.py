@@ -8,35 +8,66 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jsampler._arrays.libraries import is_tensor
+from jsampler._arrays.libraries import array_namespace, dtype_name, is_tensor
 
 _CHUNK = 2**24  # Elements that are widened at once.
 
 
-def chunks(xp: Any, rows: Any, multiple: int = 1) -> Iterator[Any]:
-    """Float32 copies of a few rows at a time. All but the last have a `multiple` of rows."""
+def sum_type(left: Any, right: Any) -> Any:
+    xp = array_namespace(left)
+    return xp.float64 if "float64" in (dtype_name(left), dtype_name(right)) else xp.float32
+
+
+def chunks(xp: Any, rows: Any, multiple: int = 1, dtype: Any = None) -> Iterator[Any]:
+    """Copies of a few rows at a time, in float32 by default. All but the last have a `multiple` of rows."""
     count = max(1, _CHUNK // (rows.shape[1] * multiple)) * multiple
-    return (xp.asarray(rows[first : first + count], dtype=xp.float32) for first in range(0, len(rows), count))
+    return (xp.asarray(rows[first : first + count], dtype=dtype or xp.float32) for first in range(0, len(rows), count))
+
+
+def linear(rows: Any, weight: Any, bias: Any = None) -> Any:
+    """`rows @ weight.T + bias`, in the `sum_type`. Tensors get no gradient, and `rows` must have two axes."""
+    return _in_torch(rows, weight, bias) if is_tensor(rows) else _in_jax(rows, weight, bias)
 
 
 def logits(hidden: Any, weight: Any, bias: Any) -> Any:
-    """`hidden @ weight.T + bias` in float32, with no gradient. Tensors must be detached, and `hidden` `[B, H]`."""
-    return _in_torch(hidden, weight, bias) if is_tensor(hidden) else _in_jax(hidden, weight, bias)
+    """`linear`, with no gradient."""
+    product = linear(hidden, weight, bias)
+    return product if is_tensor(product) else jax.lax.stop_gradient(product)
+
+
+def add_product(total: Any, left: Any, right: Any) -> Any:
+    """`total + left @ right`, with a `total` of the `sum_type`. A tensor is added to in place."""
+    if not is_tensor(total):
+        return total + linear(left, right.T)
+    if not _widens_as_it_multiplies(left, right):
+        return total.add_(linear(left, right.T))
+    import torch
+
+    return torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
 
 
 @jax.jit
-def _in_jax(hidden: jax.Array, weight: jax.Array, bias: jax.Array | None) -> jax.Array:
+def _in_jax(rows: jax.Array, weight: jax.Array, bias: jax.Array | None) -> jax.Array:
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        product = jnp.inner(hidden, weight, precision="highest", preferred_element_type=jnp.float32)
-        return jax.lax.stop_gradient(product if bias is None else product + bias)
+        product = jnp.inner(rows, weight, precision="highest", preferred_element_type=sum_type(rows, weight))
+        return product if bias is None else product + bias.astype(product.dtype)
 
 
-def _in_torch(hidden: Any, weight: Any, bias: Any) -> Any:
+def _widens_as_it_multiplies(left: Any, right: Any) -> bool:
+    """Whether PyTorch's products take an `out_dtype` for these."""
+    return left.is_cuda and left.dtype == right.dtype != sum_type(left, right)
+
+
+def _in_torch(rows: Any, weight: Any, bias: Any) -> Any:
     import torch
 
-    with torch.autocast(hidden.device.type, enabled=False):
-        if hidden.is_cuda and hidden.dtype == weight.dtype != torch.float32:
-            product = torch.mm(hidden, weight.T, out_dtype=torch.float32)
+    wide = sum_type(rows, weight)
+    with torch.autocast(rows.device.type, enabled=False):
+        if _widens_as_it_multiplies(rows, weight):
+            product = torch.mm(rows, weight.T, out_dtype=wide)
+        elif weight.dtype == wide:
+            product = rows.to(wide) @ weight.T
         else:
-            product = torch.cat([hidden.float() @ part.T for part in chunks(torch, weight)], 1)
+            widened = rows.to(wide)
+            product = torch.cat([widened @ part.T for part in chunks(torch, weight.detach(), dtype=wide)], 1)
     return product if bias is None else product.add_(bias)

@@ -10,6 +10,7 @@ from jsampler._arrays.libraries import array_namespace, device
 from jsampler._call import limits
 from jsampler._call.description import Operation
 from jsampler._call.front_end import Arguments, FrontEnd
+from jsampler._call.hidden import check_states
 from jsampler.draft_layer import two_bits, xla
 from jsampler.draft_layer.two_bits import TwoBits
 from jsampler.output_layer import checks
@@ -109,7 +110,7 @@ def draft_from_hidden(
     """`options` are those of `draft`, with `candidates`, `low_bit`, and any `obstacle` to the 2-bit pass."""
     require_step(given)
     check_layer(layer)
-    checks.check_hidden(hidden, layer.weight)
+    check_states(hidden, layer.weight)
     candidates, low_bit, obstacle = options.pop("candidates"), options.pop("low_bit"), options.pop("obstacle", None)
     candidates = None if candidates is None else limits.static_integer("candidates", candidates, 1, 2**28)
     batch = tuple(hidden.shape[:-1])

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jsampler._arrays.products import sum_type
 from jsampler._backends.interface import Backend
 from jsampler._call import host
 from jsampler._call.description import Spec
@@ -69,7 +70,7 @@ def kept_products(
         if implementation in ("pallas", "interpret"):
             raise ValueError(f"implementation={implementation!r} cannot run: the kernels need shard_map on a mesh")
         implementation = implementation or "xla"
-    logits, traced = Spec(ids.shape, xla_product.sum_type(hidden, weight)), host.is_traced((hidden, weight, ids))
+    logits, traced = Spec(ids.shape, sum_type(hidden, weight)), host.is_traced((hidden, weight, ids))
     backend = backend_for(logits, implementation if ids.size else "xla", hidden if traced else weight, traced)
     return _on_backend(backend, implementation, hidden, weight, bias, ids, overflow)
 

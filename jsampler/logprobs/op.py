@@ -10,6 +10,7 @@ from jsampler._arrays.libraries import array_namespace, dtype_name
 from jsampler._call import limits
 from jsampler._call.description import Call, Operation, Shape
 from jsampler._call.front_end import Arguments, FrontEnd
+from jsampler._call.hidden import FLOATS, check_states, check_weights
 from jsampler.logprobs import kept_sets, xla
 from jsampler.results import KeptIds
 from pallas_kernels.launches.token_logprobs import MAX_CHOSEN, plan_token_logprobs
@@ -130,7 +131,9 @@ def kept_logprobs(front: FrontEnd, products: Products, layer: Arguments, given: 
     """`layer` has the `hidden`, `weight` and `bias` that `products` reads."""
     if not isinstance(kept := given["kept"], tuple | list):
         raise TypeError(f"kept must be KeptIds, as max_kept returns it, or lists of ids; got {type(kept).__name__}")
-    check_layer(**layer, allowed=("float32", "bfloat16", "float16", "float64"))
+    allowed = (*FLOATS, "float64")
+    check_weights(layer["weight"], layer["bias"], allowed)
+    check_states(layer["hidden"], layer["weight"], allowed)
     batch, params = tuple(layer["hidden"].shape[:-1]), front.parameters(given["params"])
     tokens = _tokens(front, given["tokens"], batch)
     members, sizes = kept_sets.members(front, kept, batch, len(layer["weight"]))
@@ -148,17 +151,6 @@ def kept_logprobs(front: FrontEnd, products: Products, layer: Arguments, given: 
     merged = [front.run(_merged, (), (), sizes=sizes, listed=x, whole=y) for x, y in zip(listed, whole, strict=False)]
     values = front.run(_zero_for_padding, (len(batch),), (), tokens=tokens, values=merged[0])
     return (values, merged[1]) if options["return_entropy"] else values
-
-
-def check_layer(hidden: Any, weight: Any, bias: Any, allowed: tuple[str, ...]) -> None:
-    for name, x in (("hidden", hidden), ("weight", weight), ("bias", bias)):
-        if x is not None and dtype_name(x) not in allowed:
-            raise TypeError(f"{name} must be {' or '.join(allowed)}, got {x.dtype}")
-    states, rows = tuple(hidden.shape), tuple(weight.shape)
-    if not states or len(rows) != 2 or rows[1] != states[-1] or 0 in rows:
-        raise ValueError(f"hidden and weight must have shapes [..., H] and [V, H], got {states} and {rows}")
-    if bias is not None and tuple(bias.shape) != rows[:1]:
-        raise ValueError(f"bias must have shape {rows[:1]}, an entry for each row of weight; got {tuple(bias.shape)}")
 
 
 def _tokens(front: FrontEnd, given: Any, batch: Shape) -> Any:

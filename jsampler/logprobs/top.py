@@ -9,6 +9,7 @@ from jsampler._arrays import products
 from jsampler._call import limits
 from jsampler._call.description import Operation
 from jsampler._call.front_end import Arguments, FrontEnd
+from jsampler._call.hidden import check_states, check_weights
 from jsampler.logprobs import op
 from jsampler.results import Logprobs
 from jsampler.xla import sampling
@@ -25,8 +26,9 @@ def top_logprobs(front: FrontEnd, given: Arguments, **options: Any) -> Logprobs[
 
 def from_hidden(front: FrontEnd, layer: Arguments, tokens: Any, params: Any, **options: Any) -> Logprobs[Any]:
     """`layer` has the `hidden`, `weight` and `bias`."""
-    op.check_layer(**layer, allowed=("float32", "bfloat16", "float16"))
     hidden, weight, bias = layer.values()
+    check_weights(weight, bias)
+    check_states(hidden, weight)
     batch, params, tokens = tuple(hidden.shape[:-1]), front.parameters(params), front.integers("tokens", tokens)
     if tuple(tokens.shape) != batch:
         raise ValueError(f"tokens must have shape {batch}, got {tuple(tokens.shape)}")

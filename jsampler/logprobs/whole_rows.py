@@ -13,25 +13,16 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
+from jsampler._arrays.products import add_product, linear, sum_type
 from jsampler._call.host import standard_promotion
 from jsampler._call.types import Implementation
 from jsampler._jax.front_end import IN_JAX
 from jsampler.logprobs import op
 from jsampler.logprobs.op import Overflow
-from jsampler.logprobs.xla_product import sum_type
 from jsampler.params import SamplingParams
 
 T = TypeVar("T")
 _Scores = tuple[jax.Array, jax.Array]
-
-
-def _dot(left: jax.Array, right: jax.Array) -> jax.Array:
-    return jnp.dot(left, right, precision="highest", preferred_element_type=sum_type(left, right))
-
-
-def _logits(hidden: jax.Array, weight: jax.Array, bias: jax.Array | None) -> jax.Array:
-    logits = _dot(hidden, weight.T)
-    return logits if bias is None else logits + bias.astype(logits.dtype)
 
 
 def _score(implementation: Implementation, logits: jax.Array, rows: Overflow) -> _Scores:
@@ -64,7 +55,7 @@ def _flat_scores(
     implementation: Implementation, hidden: jax.Array, weight: jax.Array, bias: Any, overflow: Overflow
 ) -> tuple[_Scores, jax.Array]:
     def update(scores: _Scores, rows: jax.Array) -> _Scores:
-        logits = _logits(_at(rows, hidden), weight, bias)
+        logits = linear(_at(rows, hidden), weight, bias)
         return _with(rows, scores, _score(implementation, logits, _at(rows, overflow)))
 
     wide = sum_type(hidden, weight)
@@ -83,11 +74,11 @@ def _backward(implementation: Implementation, arrays: Any, cotangents: Any) -> t
         def score(logits: jax.Array, temperature: jax.Array, soft_cap: jax.Array | None) -> _Scores:
             return _score(implementation, logits, some._replace(temperature=temperature, soft_cap=soft_cap))
 
-        _, pullback = jax.vjp(score, _logits(states, weight, bias), some.temperature, some.soft_cap)
+        _, pullback = jax.vjp(score, linear(states, weight, bias), some.temperature, some.soft_cap)
         by_logits, *by_params = pullback(_at(rows, by_scores))
-        by_states = sum(_dot(part, weight) for part in op.in_parts(by_logits, weight))
+        by_states = sum(linear(part, weight.T) for part in op.in_parts(by_logits, weight))
         parts = op.in_parts(by_logits, states)
-        by_weight += _dot(jnp.concatenate(parts).T, jnp.tile(states, (len(parts), 1)))  # One product adds in place.
+        by_weight = add_product(by_weight, jnp.concatenate(parts).T, jnp.tile(states, (len(parts), 1)))
         by_bias = None if bias is None else by_bias + by_logits.sum(0)
         return _with(rows, by_row, (by_states, *by_params)), by_weight, by_bias
 

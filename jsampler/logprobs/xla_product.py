@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from jsampler._arrays import bits
+from jsampler._arrays.products import sum_type
 from jsampler._call.host import standard_promotion
-from jsampler._call.types import Array
 
 _Pair = tuple[jax.Array, jax.Array]
 _MOST_GATHERED = 2**27  # Elements of the weights that one step holds, unless one row for each token is more.
@@ -24,11 +24,6 @@ def _steps(x: jax.Array, depth: int, fill: float) -> jax.Array:
 
 def _rows(weight: jax.Array, ids: jax.Array, dtype: jnp.dtype) -> jax.Array:
     return weight.at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False).astype(dtype)
-
-
-@standard_promotion()
-def sum_type(hidden: Array, weight: Array) -> jnp.dtype:
-    return jnp.result_type(hidden, weight, jnp.float32)
 
 
 @standard_promotion()

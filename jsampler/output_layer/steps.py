@@ -9,6 +9,7 @@ from typing import Any
 from jsampler._call import limits
 from jsampler._call.description import Operation
 from jsampler._call.front_end import FrontEnd, settle
+from jsampler._call.hidden import check_states
 from jsampler.output_layer import checks, choice, xla
 from jsampler.output_layer.choice import Settings
 from jsampler.output_layer.quantising import Quantised
@@ -52,7 +53,7 @@ class Steps(abc.ABC):
         self, hidden: Any, weight: Any, bias: Any, quantised: Quantised[Any], params: Any, settings: Settings
     ) -> None:
         checks.check_layer(weight, bias)
-        checks.check_hidden(hidden, weight)
+        check_states(hidden, weight)
         limits.one_of("implementation", settings.implementation, (None, "xla", "pallas", "interpret"))
         self.weight, self.bias, self.quantised = weight, bias, quantised
         self.params, self.settings = self.front.parameters(params), settings

@@ -11,15 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
+from jsampler._arrays.products import sum_type
 from jsampler.torch._runtime.plain_kernels import launch
 from jsampler.torch._runtime.tensors import numpy_dtype
 from pallas_kernels.output_layer.kept_product import logits_kernels, sum_planner
 
 _MOST_GATHERED = 2**27  # Elements of the weights that one step holds, unless one token's rows are more.
-
-
-def sum_type(hidden: Tensor, weight: Tensor) -> torch.dtype:
-    return torch.float64 if torch.float64 in (hidden.dtype, weight.dtype) else torch.float32
 
 
 @torch.library.custom_op("jsampler::kept_product", mutates_args=())

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from jsampler._arrays.products import add_product, linear, sum_type
 from jsampler.logprobs import op
 from jsampler.logprobs.op import TOKEN_LOGPROBS, Overflow
 from jsampler.torch._front_end import IN_TORCH
-from jsampler.torch._kept_product import sum_type
 from jsampler.torch._runtime import routes
 from jsampler.torch.params import SamplingParams
 from pallas_kernels.spec.operands import Operands, Results
@@ -24,14 +24,6 @@ _ARGUMENTS = (
     "Tensor hidden, Tensor weight, Tensor? bias, Tensor sizes, Tensor tokens, Tensor temperature, Tensor? soft_cap, "
     "str? implementation"
 )
-
-
-def _dot(left: Tensor, right: Tensor) -> Tensor:
-    wide = sum_type(left, right)
-    with torch.autocast(left.device.type, enabled=False):
-        if left.is_cuda and left.dtype == right.dtype != wide:
-            return torch.mm(left, right, out_dtype=wide)
-        return left.to(wide) @ right.to(wide)
 
 
 class _Step(NamedTuple):
@@ -50,8 +42,7 @@ def _steps(hidden: Tensor, weight: Tensor, bias: Tensor | None, *arguments: Any)
     for rows in indices.split(max(1, op.MOST_LOGITS // len(weight))) if len(indices) else ():
         some = Overflow(*(None if x is None else x[rows] for x in overflow))
         states = hidden[rows].masked_fill(some.sizes[:, None] == 0, 0)
-        logits = _dot(states, weight.T)
-        given, options = op.whole_rows(logits if bias is None else logits.add_(bias), some, SamplingParams)
+        given, options = op.whole_rows(linear(states, weight, bias), some, SamplingParams)
         options["implementation"] = implementation
         inputs = op.operands(IN_TORCH, given, implementation, options)
         yield _Step(rows, states, inputs, options, routes.run(TOKEN_LOGPROBS, inputs, options))
@@ -86,9 +77,9 @@ def _gradients(by_values: Tensor, by_entropy: Tensor, *arguments: Any) -> list[T
     for rows, states, inputs, options, results in _steps(*arguments):
         seeds = dict(normaliser=results.normaliser, cotangent=by_values[rows], entropy_cotangent=by_entropy[rows])
         by_logits = routes.run(TOKEN_LOGPROBS, inputs.replace(**seeds), options).gradient
-        by_hidden[rows] = sum(_dot(part, weight) for part in op.in_parts(by_logits, weight))
+        by_hidden[rows] = sum(linear(part, weight.T) for part in op.in_parts(by_logits, weight))
         parts = op.in_parts(by_logits, states)
-        by_weight += _dot(torch.cat(parts).T, states.repeat(len(parts), 1))
+        add_product(by_weight, torch.cat(parts).T, states.repeat(len(parts), 1))
         by_bias += by_logits.sum(0)
         # The scores depend on logits / temperature alone, and on the temperature not at all in a greedy row.
         moment = (by_logits * inputs.logits.nan_to_num(0, 0, 0)).sum(1)

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor
 
+from jsampler._arrays.products import sum_type
 from jsampler._call.types import Implementation, LogprobsMode, Order
 from jsampler.logprobs import op, top
 from jsampler.logprobs.op import IdLists, Overflow, Scores
@@ -14,7 +15,7 @@ from jsampler.results import KeptIds, Logprobs
 from jsampler.torch import _learned, _whole_rows
 from jsampler.torch._distributed.front_end import over_ranks
 from jsampler.torch._front_end import IN_TORCH, InTorch
-from jsampler.torch._kept_product import kept_product, sum_type
+from jsampler.torch._kept_product import kept_product
 from jsampler.torch._runtime.plain_kernels import has_kernels
 from jsampler.torch._runtime.wrappers import dense
 from jsampler.torch._types import Bias, Group, Ids, Mask

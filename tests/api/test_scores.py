@@ -122,7 +122,7 @@ def test_bad_arguments_are_named():
         jsampler.top_logprobs(logits, [[0], [1]], 2)
     with pytest.raises(TypeError, match="num_logprobs must be a Python integer"):
         jsampler.top_logprobs(logits, [0, 1], None)
-    with pytest.raises(ValueError, match="hidden and weight must have shapes"):
+    with pytest.raises(ValueError, match=r"hidden must have shape .* for a weight of shape"):
         jsampler.top_logprobs_from_hidden(logits, logits.T, [0, 1], 2)
     with pytest.raises(ValueError, match="needs a history"):
         jsampler.top_logprobs_from_hidden(logits, logits, [0, 1], 2, SamplingParams(presence_penalty=1.0))

@@ -7,6 +7,7 @@ import importlib
 import sys
 import types
 from collections.abc import Callable
+from inspect import signature
 from typing import Any
 
 import jax
@@ -52,13 +53,13 @@ def _vllm_steps(batch: int, vocab: int, params: Any) -> Any:
         return None
     torch, (temperature, k, p) = optional("torch"), tensors((params.temperature, params.top_k, params.top_p))
     slots, seeds = torch.arange(batch, dtype=torch.int32, device="cuda"), torch.arange(batch, device="cuda")
-    has_k, has_p, p_alone = bool((k > 0).any()), bool((p < 1).any()), bool(((k == 0) & (p < 1)).any())
+    has_k, has_p = bool((k > 0).any()), bool((p < 1).any())
+    hints = {"has_topp_only_rows": bool(((k == 0) & (p < 1)).any())}  # vLLM 0.35 takes this, and 0.36 does not.
+    hints = {name: x for name, x in hints.items() if name in signature(filters.apply_top_k_top_p_triton).parameters}
     k = torch.where(k > 0, k, vocab).clamp(max=vocab)
 
     def truncate(x: Any) -> Any:
-        return filters.apply_top_k_top_p_triton(
-            x, k if has_k else None, p if has_p else None, has_topp_only_rows=p_alone
-        )
+        return filters.apply_top_k_top_p_triton(x, k if has_k else None, p if has_p else None, **hints)
 
     def draw(x: Any, scales: bool = False, fp64: bool = False) -> Any:
         return gumbel.gumbel_sample(x, slots, temperature, seeds, seeds, scales, False, use_fp64=fp64)

@@ -53,13 +53,16 @@ class ListedProbabilities(Source):
         operands = team.operands
         assert operands.q_ids is not None
         ids, probs = (stored_row(operands, x, request, draft_index) for x in (operands.q_ids, operands.q_probs))
+        count = operands.q_ids.shape[-1]
+        entries = [team.thread + first for first in range(0, count, team.layout.threads)]
+        places = [sl.minimum(entry, count - 1) for entry in entries]
+        loaded = [(*token_at(ids, place, vocab), probs.load(place)) for place in places]  # All in flight at once.
         self._table = Additions(team, "listed", _LISTS)
         self.non_finite = Var(False, BOOL)
-        for entry in team.share_of(operands.q_ids.shape[-1]):
-            token, is_token = token_at(ids, entry, vocab)
-            probability = probs.load(entry)
+        for entry, (token, is_token, probability) in zip(entries, loaded, strict=True):
             self.non_finite.set(self.non_finite | (is_token & ~(probability < math.inf)))
-            self._table.link(self._list_of(token), entry, token, probability, is_token & (probability > 0))
+            counts = is_token & (probability > 0) & (entry < count)
+            self._table.link(self._list_of(token), entry, token, probability, counts)
         sl.sync()
 
     @staticmethod

@@ -40,7 +40,10 @@ Sums = list[list[list[Var]]]  # A lane's four, for each eight of the states and 
 
 
 class _Share(NamedTuple):
-    """A warp multiplies a panel by `eights` of the states, and loads the codes `ahead` steps of 128 columns early."""
+    """A warp multiplies a panel by `eights` of the states, and loads the codes `ahead` steps of 128 columns early.
+
+    With one eight, a single step leaves so many registers that all the warps of a large layer run at once.
+    """
 
     eights: int
     ahead: int
@@ -48,7 +51,7 @@ class _Share(NamedTuple):
     @staticmethod
     def of(rows: int, padded: int) -> _Share:
         eights = min(ceil_div(rows, 8), 4)
-        return _Share(eights, 2 if eights <= 2 and padded % (2 * DEPTH_STEP) == 0 else 1)
+        return _Share(eights, 2 if eights == 2 and padded % (2 * DEPTH_STEP) == 0 else 1)
 
 
 def _first_word(state: Value, padded: int) -> Value:
@@ -79,9 +82,12 @@ def _round_state(thread: Thread) -> None:
 
 
 def _add_half_step(sums: Sums, tiles: list[list[Value]], states: list[list[Value]]) -> None:
-    """64 columns: two words of each tile, by four words of each eight."""
+    """64 columns: two words of each tile, by four words of each eight.
+
+    The codes of a lane's second row are not shifted down, so its sums are 4 times too large.
+    """
     for (tile, words), i in itertools.product(enumerate(tiles), (0, 1)):
-        registers = [(words[i] >> shift) & 0x03030303 for shift in (0, 2, 4, 6)]
+        registers = [bits & (0x03030303 << 2 * row) for bits in (words[i], words[i] >> 4) for row in (0, 1)]
         for of_eight, state in zip(sums, states, strict=True):
             sl.multiply_int8(registers, state[2 * i : 2 * i + 2], of_eight[tile])
 
@@ -130,7 +136,9 @@ def _estimate(thread: Thread, share: _Share, groups: int) -> None:
             half_step, thrice_sum = arrays["numbers"].at(sl.minimum(state, count - 1)).load_run(0, 2)
             # The code c stands for (2 c - 3) / 2.
             products = [
-                of_tile[2 * row + odd].astype(F32) * 2 - thrice_sum for of_tile in sums[eight] for row in (0, 1)
+                of_tile[2 * row + odd].astype(F32) * (2 / 4**row) - thrice_sum
+                for of_tile in sums[eight]
+                for row in (0, 1)
             ]
             logits = [sl.fma(x * half_step, *token) for x, *token in zip(products, scales, offsets, strict=True)]
             arrays["estimates"].at(state).store_run(first_token, logits, stop=vocab, where=state < count)

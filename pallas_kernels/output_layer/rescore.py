@@ -16,7 +16,7 @@ from pallas_kernels.simt.language import F32, I32, U32, Value, Var
 from pallas_kernels.simt.memory import ArraySpec, Pointer
 from pallas_kernels.spec.options import Status
 
-_WARPS = 8  # In a block.
+_WARPS = 4  # In a block: the fewest that Mosaic takes. A block holds its registers until its last warp ends.
 _MOST_TEAMS = 16  # Of 32 warps, for each row.
 _WORDS_IN_FLIGHT = 10
 _FLAG_THREADS = 32 * _MOST_TEAMS // 4  # Each reads what four warps found.

@@ -29,6 +29,7 @@ logger = init_logger("vllm.jsampler")  # vLLM prints only the loggers below its 
 
 _MOST_SCREENED_K = 256
 _LEAST_SCREENED_MIN_P = 0.001
+_SECONDS_BETWEEN_REPORTS = 0.05
 
 
 def check_stock(found: object, expected: type) -> None:
@@ -71,6 +72,7 @@ class Sampler(stock.Sampler):
             device=requests.device,
         )
         sampler.slots, sampler.flags = Slots(sampler), FlagReporter(logger.warning)
+        sampler.flags.interval = _SECONDS_BETWEEN_REPORTS
         sampler.counts, sampler.companions, sampler.serving = collections.Counter(), [], True
         sampler.calls, sampler._needs = {}, np.zeros(requests.max_num_reqs, np.uint8)
         sampler._processor_applies = np.zeros(requests.max_num_reqs, bool)

@@ -65,6 +65,7 @@ class Screen:
             "jsampler screens steps of up to %d requests, with an int8 layer of %d MiB.", MOST_REQUESTS, size >> 20
         )
         self.is_stale = False
+        self._sampler.flags.interval = 0  # A `STALE` flag must reach the host at once.
         self._operands: dict[int, dict[str, Any]] = {}
         self._sampler.companions.append(self)
 

@@ -1,4 +1,4 @@
-"""The README's plot: device time of the headline cases, for each sampler."""
+"""The manual's plot: device time of the headline cases, for each sampler."""
 
 from __future__ import annotations
 
@@ -26,8 +26,9 @@ def plot(rows: Sequence[Mapping[str, Any]], device: str, path: str) -> None:
                     bar = axes.barh(
                         _CASES.index(row["case"]) + (place - 1) * 0.27, min(times), 0.25, color=colour, label=name
                     )
-                    axes.bar_label(bar, fmt="%.3g", padding=2, fontsize=8)
-        axes.set(title=f"B = {batch}", xlabel="device time, µs", ylim=(len(_CASES) - 0.5, -0.5), xmargin=0.12)
+                    axes.bar_label(bar, fmt=lambda us: f"{us:,.{int(us < 100)}f}", padding=2, fontsize=8)
+        axes.set(title=f"B = {batch}", xlabel="device time, µs", ylim=(len(_CASES) - 0.5, -0.5))
+        axes.set(xscale="log", xlim=(1, 4 * axes.get_xlim()[1]))
         axes.set_yticks(range(len(_CASES)), _CASES)
         axes.spines[["top", "right"]].set_visible(False)
     handles = {label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}

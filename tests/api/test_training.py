@@ -235,7 +235,7 @@ def test_only_a_few_numbers_cross_between_shards():
 
 HIDDEN, WEIGHT, KEPT = np.zeros((2, 3), "f4"), np.zeros((5, 3), "f4"), KeptIds(np.zeros((2, 4), int), np.ones(2, int))
 BAD_CALLS = {
-    r"\[\.\.\., H\] and \[V, H\], got \(2, 3\) and \(3, 5\)": (HIDDEN, WEIGHT.T, [0, 0], KEPT),
+    r"\[\.\.\., 5\] for a weight of shape \(3, 5\), got \(2, 3\)": (HIDDEN, WEIGHT.T, [0, 0], KEPT),
     r"tokens must have shape \(2,\)": (HIDDEN, WEIGHT, [0, 0, 0], KEPT),
     "kept must be KeptIds": (HIDDEN, WEIGHT, [0, 0], KEPT.ids),
     r"ids of shape \(2, N\)": (HIDDEN, WEIGHT, [0, 0], KeptIds(KEPT.ids.T, KEPT.count)),

@@ -290,6 +290,7 @@ def test_an_encoder_decoder(prompt, device, monkeypatch):
     assert_scores_are_stock(stock, enabled(stock), lambda x, **more: write(x, prompt, **more), monkeypatch)
 
 
+@pytest.mark.filterwarnings("ignore:RNN module weights")  # cuDNN says so of an LSTM that was copied.
 def test_musicgen_with_guidance(prompt, device, monkeypatch):
     torch.manual_seed(0)
     config = transformers.MusicgenConfig(

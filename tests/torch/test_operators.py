@@ -1,5 +1,7 @@
 """The custom operators pass `torch.library.opcheck`, on the arguments that compiled calls really give them."""
 
+from unittest import mock
+
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -104,9 +106,11 @@ def test_every_operator_is_covered():
 
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.kernels)])
 @pytest.mark.parametrize("case", OPERATORS)
-def test_opcheck(case, where):
+def test_opcheck(case, where, monkeypatch):
     if where == "cuda" and not torch.cuda.is_available():
         pytest.skip("PyTorch sees no GPU")
+    # Rescoring writes only its candidates' logits, and opcheck compares all of them.
+    monkeypatch.setattr("jsampler.torch._runtime.plain_kernels.torch", mock.Mock(wraps=torch, empty=torch.zeros))
     calls = operator_calls(case(where))
     expected = OPERATORS[case] - (ON_A_GPU_ALONE if where == "cpu" else set())
     assert {operator.name() for operator, *_ in calls} >= {f"jsampler::{name}" for name in expected}

@@ -44,21 +44,24 @@ def _number(name: str, value: float) -> float:
     return value if isinstance(value, float) else max(-1, min(value, 2**32 if name in limits.COUNTERS else 2**31 - 1))
 
 
+def _listed(results: Results[Tensor], beside: Tensor) -> list[Tensor]:
+    found = results.named
+    return [found[name] if name in found else torch.empty(0, device=beside.device) for name in _RESULTS]
+
+
 @torch.library.custom_op("jsampler::call", mutates_args=())
 def _call(spec: str, tensors: list[Tensor], integers: list[int], reals: list[float]) -> list[Tensor]:
     operation, inputs, static = _decode(spec, tensors, integers, reals)
     for name, value in inputs.named.items():
         if name in limits.RANGES and isinstance(value, Tensor) and value.is_cpu and value.ndim == 0:
             inputs.named[name] = _number(name, value.item())
-    results = routes.run(operation, inputs, static)
-    return [results.named.get(name, torch.empty(0)) for name in _RESULTS]
+    return _listed(routes.run(operation, inputs, static), inputs.main)
 
 
 @_call.register_fake
 def _(spec: str, tensors: list[Tensor], integers: list[int], reals: list[float]) -> list[Tensor]:
     operation, inputs, static = _decode(spec, tensors, integers, reals)
-    results = allocate(describe(operation, inputs, static), inputs.main.device)
-    return [results.named.get(name, torch.empty(0)) for name in _RESULTS]
+    return _listed(allocate(describe(operation, inputs, static), inputs.main.device), inputs.main)
 
 
 @_call.register_vmap

@@ -42,14 +42,14 @@ def environment() -> dict[str, str]:
     return versions
 
 
-def _tell(news: str) -> None:
+def tell(news: str) -> None:
     print(f"[{time.monotonic() - _START:4.0f} s] {news}", file=sys.stderr, flush=True)
 
 
 def progress(items: Sequence[T], label: str) -> Iterator[T]:
     for i, item in enumerate(items):
         if i % max(1, len(items) // 10) == 0:
-            _tell(f"{label}: {i}/{len(items)}")
+            tell(f"{label}: {i}/{len(items)}")
         yield item
 
 
@@ -58,7 +58,7 @@ def collect(measured: Iterable[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
     rows = []
     for row in measured:
         rows.append(row)
-        _tell(f"row {len(rows)}: " + ", ".join(value for value in row.values() if isinstance(value, str)))
+        tell(f"row {len(rows)}: " + ", ".join(value for value in row.values() if isinstance(value, str)))
         save(rows)
     return rows
 

@@ -112,12 +112,12 @@ def _run(trial: _Trial, side: str, started: Any) -> list[dict[str, Any]]:
     with contextlib.suppress(threading.BrokenBarrierError):  # The side that failed raises the cause.
         started.wait()
     with in_turn(trial.lock):
-        device = reporting.environment()["device"]
-        return [
-            {"filters": name, "drafts": side, **row, "on": device}
-            for name, request in _FILTERS.items()
-            for row in _rows(engine, trial, request)
-        ]
+        device, rows = reporting.environment()["device"], []
+        for name, request in _FILTERS.items():
+            for row in _rows(engine, trial, request):
+                rows.append({"filters": name, "drafts": side, **row, "on": device})
+                reporting.tell(str(rows[-1]))  # The table waits for every side.
+        return rows
 
 
 def main(_: list[str]) -> None:

@@ -25,7 +25,7 @@ def chunks(xp: Any, rows: Any, multiple: int = 1, dtype: Any = None) -> Iterator
 
 
 def linear(rows: Any, weight: Any, bias: Any = None) -> Any:
-    """`rows @ weight.T + bias`, in the `sum_type`. Tensors get no gradient, and `rows` must have two axes."""
+    """`rows @ weight.T + bias`, in the `sum_type`. Tensors must need no gradient, and their `rows` have two axes."""
     return _in_torch(rows, weight, bias) if is_tensor(rows) else _in_jax(rows, weight, bias)
 
 

@@ -27,7 +27,7 @@ class FlagReporter:
     A copy costs the host nearly as much as a draw. So the steps within `interval` seconds of one share the next.
     """
 
-    interval = 0.0
+    interval = 0.0  # These three are set on the class, since a pickle of version 0.1 lacks them.
     _copied_at = -math.inf
     _uncopied: tuple[_Step, ...] = ()
 
@@ -40,7 +40,7 @@ class FlagReporter:
     def add(self, status: Tensor, where: str, requests: Sequence[str] = ()) -> None:
         """`requests` names the rows, where the engine has names for them."""
         self._uncopied += (_Step(status, where, requests),)
-        if not 0 <= time.monotonic() - self._copied_at < self.interval:
+        if not 0 <= time.monotonic() - self._copied_at < self.interval:  # A pickle's clock may be ahead of ours.
             self._copy()
         while self._pending and ((arrival := self._pending[0][1]) is None or arrival.query()):
             self._report_oldest()

@@ -77,7 +77,7 @@ def _backward(implementation: Implementation, arrays: Any, cotangents: Any) -> t
         _, pullback = jax.vjp(score, linear(states, weight, bias), some.temperature, some.soft_cap)
         by_logits, *by_params = pullback(_at(rows, by_scores))
         by_states = sum(linear(part, weight.T) for part in op.in_parts(by_logits, weight))
-        parts = op.in_parts(by_logits, states)
+        parts = op.in_parts(by_logits, states)  # One product takes them all, so that it adds in place.
         by_weight = add_product(by_weight, jnp.concatenate(parts).T, jnp.tile(states, (len(parts), 1)))
         by_bias = None if bias is None else by_bias + by_logits.sum(0)
         return _with(rows, by_row, (by_states, *by_params)), by_weight, by_bias

@@ -6,7 +6,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, NamedTuple, TypeAlias
 
-from jsampler._arrays.libraries import array_namespace, dtype_name
+import jax
+
+from jsampler._arrays.libraries import array_namespace, dtype_name, is_tensor
 from jsampler._call import limits
 from jsampler._call.description import Call, Operation, Shape
 from jsampler._call.front_end import Arguments, FrontEnd
@@ -124,6 +126,8 @@ def in_parts(gradient: Any, like: Any) -> list[Any]:
     high = xp.astype(gradient, like.dtype)
     if like.dtype.itemsize > 2:
         return [high]
+    if not is_tensor(high):
+        high = jax.lax.optimization_barrier(high)  # Or XLA skips the rounding on a GPU, and the second part is 0.
     return [high, xp.astype(gradient - xp.astype(high, gradient.dtype), like.dtype)]
 
 

@@ -179,8 +179,9 @@ def test_the_kernels_give_what_xla_does_at_any_depth_and_under_transforms(kernel
         )
         return [np.asarray(x, "f4") for x in jax.tree.leaves((first, second(hidden[0])))]
 
-    for ours, expected in zip(run(kernels), run("xla"), strict=True):
-        np.testing.assert_allclose(ours, expected, rtol=2**-7, atol=1e-4 * abs(expected).max())
+    # The listed sets' part of the weights' gradient is rounded to 16 bits, and the overflowed sets' may cancel it.
+    for ours, expected, share in zip(run(kernels), run("xla"), (1e-4, 1e-4, 2**-8, 1e-4), strict=True):
+        np.testing.assert_allclose(ours, expected, rtol=2**-7, atol=share * abs(expected).max())
 
 
 @pytest.mark.thorough

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -37,6 +38,7 @@ def _in_torch(case: str, name: str, loss: Callable[..., Any], *tensors: Any) -> 
         return torch.autograd.grad(loss(*tensors).sum(), tensors)
 
     call(0)
+    gc.collect()  # An earlier case's arrays would otherwise be freed during the call, and hide some of its memory.
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     call(0)

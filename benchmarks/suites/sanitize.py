@@ -1,6 +1,7 @@
 """Launches every kernel, on rows that reach each of its branches, for compute-sanitizer to watch.
 
-    compute-sanitizer --tool memcheck --report-api-errors no --kernel-name kns=jsampler python -m benchmarks sanitize
+    compute-sanitizer --tool memcheck --report-api-errors no --kernel-name kns=jsampler \\
+        --target-processes application-only python -m benchmarks sanitize
 
 JSAMPLER_CARD=small gives it the kernels of a card without clusters. Each call must also repeat bit for bit.
 """

@@ -7,6 +7,7 @@ import functools
 import hashlib
 import pathlib
 import threading
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from pallas_kernels.simt import cuda_source, disk_cache
@@ -96,20 +97,27 @@ def _package_digest() -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
-def image(kernel: Kernel, target: str, recipe: str | None = None) -> bytes:
-    """The compiled kernel, from the disk if any process has built it before.
+def images(kernels: Sequence[Kernel], target: str, recipe: str | None = None) -> list[bytes]:
+    """The compiled kernels of one call, from the disk if any process has built them before.
 
-    Writing a kernel's source takes a tenth of a second. A `recipe` says everything that the kernel was planned from,
-    and finds its image without that.
+    Writing a kernel's source takes a tenth of a second. A `recipe` says everything that the kernels were planned from,
+    and finds their images without that. If one is missing, every source is written, since a plan checks what its
+    kernels read between them.
     """
     compiler = version(), _options(target)
-    if recipe is not None:
-        return disk_cache.cached(repr((*compiler, _package_digest(), recipe)), lambda: image(kernel, target))
+    sources = functools.cache(lambda: [cuda_source.source(kernel) for kernel in kernels])
 
-    def build() -> bytes:
-        compiled_here.append(kernel.name)
-        return compile_source(source, target).image
+    def by_source(index: int) -> bytes:
+        source = sources()[index]
 
-    source = cuda_source.source(kernel)
-    with _building[hash(source)]:
-        return disk_cache.cached(repr((*compiler, source)), build)
+        def build() -> bytes:
+            compiled_here.append(kernels[index].name)
+            return compile_source(source, target).image
+
+        with _building[hash(source)]:
+            return disk_cache.cached(repr((*compiler, source)), build)
+
+    def by_recipe(index: int) -> bytes:
+        return disk_cache.cached(repr((*compiler, _package_digest(), recipe, index)), lambda: by_source(index))
+
+    return [(by_source if recipe is None else by_recipe)(index) for index in range(len(kernels))]

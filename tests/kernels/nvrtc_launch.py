@@ -31,7 +31,7 @@ def launcher(capability):
     def launch(kernel, arrays):
         is_planned = named_card.value and kernel.name != "probe"  # The probe asks about the real card.
         planned = named_card.value.capability if is_planned else capability
-        image = nvrtc.image(kernel, nvrtc.architecture(planned, virtual=planned != capability))
+        (image,) = nvrtc.images([kernel], nvrtc.architecture(planned, virtual=planned != capability))
         loaded = driver.load(kernel, image, DEVICE)
         return in_jax.on_host(lambda kernel, host: _run(loaded, kernel, host))(kernel, arrays)
 

@@ -1,11 +1,17 @@
 """The cache of compiled kernels, under the conditions of a shared machine."""
 
 import concurrent.futures
+import functools
 import multiprocessing
 import types
+from unittest import mock
 
+import jax
+import numpy as np
 import pytest
 
+import jsampler
+from pallas_kernels import launches
 from pallas_kernels.simt import cuda_source, disk_cache, nvrtc
 
 IMAGE = bytes(range(256)) * 4096
@@ -49,19 +55,42 @@ def test_a_user_with_no_home_folder_gets_a_warning_and_the_kernel(monkeypatch):
         assert disk_cache.cached("a", lambda: b"a") == b"a"
 
 
-def test_a_recipe_finds_a_kernel_without_writing_its_source(monkeypatch):
+@pytest.fixture
+def no_compiler(monkeypatch):
+    """A kernel's image is its source."""
     monkeypatch.setattr(nvrtc, "version", lambda: (13, 0))
     monkeypatch.setattr(nvrtc, "compile_source", lambda source, _: nvrtc.Compiled(source.encode(), ""))
     monkeypatch.setattr(nvrtc, "compiled_here", [])
+
+
+def test_a_recipe_finds_a_kernel_without_writing_its_source(no_compiler, monkeypatch):
     monkeypatch.setattr(cuda_source, "source", lambda kernel: kernel.name)
     first, second = (types.SimpleNamespace(name=name) for name in "ab")
     asked = [(first, "1"), (first, "2"), (second, "3")]
-    assert [nvrtc.image(kernel, "sm_90a", recipe) for kernel, recipe in asked] == [b"a", b"a", b"b"]
+    assert [nvrtc.images([kernel], "sm_90a", recipe) for kernel, recipe in asked] == [[b"a"], [b"a"], [b"b"]]
     assert nvrtc.compiled_here == ["a", "b"]
     monkeypatch.setattr(cuda_source, "source", lambda _: "edited")
-    assert nvrtc.image(first, "sm_90a", "1") == b"a"
+    assert nvrtc.images([first], "sm_90a", "1") == [b"a"]
     monkeypatch.setattr(nvrtc, "_package_digest", lambda: "another version")
-    assert nvrtc.image(first, "sm_90a", "1") == b"edited"
+    assert nvrtc.images([first], "sm_90a", "1") == [b"edited"]
+
+
+def test_a_call_is_built_and_checked_when_another_process_has_cached_all_but_its_last_kernel(no_compiler):
+    """The last kernel does not read Q."""
+    verify = functools.partial(jsampler.rejection_sample, method="block", implementation="interpret")
+    logits, drafts = np.zeros((1, 2, 77), np.float32), np.zeros((1, 1), np.int32)
+    with mock.patch.object(launches, "plan", wraps=launches.plan) as spy:
+        jax.eval_shape(verify, jsampler.seed_keys(0), logits, drafts, logits[:, :1])
+    planner, operands, options, card = spy.call_args.args
+
+    def build(operands, recipe):
+        nvrtc.images(launches.plan(planner, operands, options, card)[:-1], "sm_90a", recipe)
+        return nvrtc.images(launches.plan(planner, operands, options, card), "sm_90a", recipe)
+
+    sources = [cuda_source.source(kernel).encode() for kernel in launches.plan(planner, operands, options, card)]
+    assert len(sources) > 1 and build(operands, "as called") == sources
+    with pytest.raises(NotImplementedError, match=r"did not read scored$"):
+        build(operands.replace(scored=operands.num_drafts), "with an operand too many")
 
 
 def fill(barrier):

@@ -35,7 +35,7 @@ def _length(name, spec, arguments, rows):
     return spec.shape[0] if picked_by == "slots" else arguments[f"num_{picked_by}"]
 
 
-def _launcher(kernel, _card, _device, _recipe=None):
+def _launcher(kernel):
     specs = {**kernel.inputs, **kernel.outputs}
     planned = 1 if kernel.name == "append" else next(iter(kernel.outputs.values())).shape[0]
 
@@ -69,7 +69,7 @@ def install(monkeypatch):
 
     monkeypatch.setattr(routes, "_direct", kernels_if_any)
     monkeypatch.setattr(routes, "_prepared", {})
-    monkeypatch.setattr(direct, "load", _launcher)
+    monkeypatch.setattr(direct, "load", lambda kernels, *_: [*map(_launcher, kernels)])
     monkeypatch.setattr(direct, "card_of", lambda _: CARDS["h100"])
     monkeypatch.setattr(history, "_loaded", {})
     plain_kernels._loaded.cache_clear()

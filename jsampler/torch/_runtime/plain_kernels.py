@@ -30,7 +30,8 @@ has_kernels._dynamo_marked_constant = True  # type: ignore[attr-defined]
 @functools.cache
 def _loaded(plan: Planner, card: Card, device: torch.device, *described: Any) -> list[tuple[Kernel, driver.Launch]]:
     specs = {name: ArraySpec(shape, numpy_dtype(dtype), alignment) for name, shape, dtype, alignment in described}
-    return [(kernel, direct.load(kernel, card, device)) for kernel in plan(specs)]
+    kernels = plan(specs)
+    return list(zip(kernels, direct.load(kernels, card, device), strict=True))
 
 
 @functools.cache

@@ -249,18 +249,22 @@ def test_a_missing_pytorch_is_named():
 
 @pytest.mark.thorough
 def test_python_does_not_exit_while_jax_holds_a_tensor():
-    """A thread of JAX's that freed it during the exit would abort the process. Exit hooks run last to first."""
+    """A thread of JAX's that freed it during the exit would abort the process. So large a one takes a while to free.
+
+    Exit hooks run last to first.
+    """
     code = """
 import atexit, weakref, torch
 atexit.register(lambda: print(lent() is None))
 import jax
 from jsampler.torch._runtime import dlpack
-sort = jax.jit(jax.numpy.sort).lower(jax.numpy.zeros(500_000)).compile()
+tensor = torch.ones(50_000_000)
+sort = jax.jit(lambda x: x[:500_000].sort()).lower(jax.ShapeDtypeStruct(tensor.shape, "f4")).compile()
 with dlpack.on(torch.device("cpu")):
-    array = dlpack.to_jax(torch.randn(500_000))
-lent = weakref.ref(*dlpack._lent.values())
+    array = dlpack.to_jax(tensor)
+lent = weakref.ref(tensor)
 sort(array)
-del array
+del array, tensor
 """
     env = {**os.environ, "JAX_PLATFORMS": "cpu"}
     assert subprocess.check_output([sys.executable, "-c", code], env=env, text=True) == "True\n"

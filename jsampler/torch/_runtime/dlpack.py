@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import atexit
 import collections
 import contextlib
 import functools
 import os
 import sys
 import threading
-import time
-import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -20,6 +17,7 @@ import torch
 from jax.extend.backend import get_backend
 from torch import Tensor
 
+from jsampler.torch._runtime import lent
 from jsampler.torch._runtime.tensors import numpy_dtype, torch_dtype
 
 ALIGNMENT = {"cpu": 64, "cuda": 256}  # What XLA needs of a buffer.
@@ -28,16 +26,7 @@ ALIGNMENT = {"cpu": 64, "cuda": 256}  # What XLA needs of a buffer.
 _being_read: collections.deque[tuple[torch.cuda.Event, Any]] = collections.deque()
 _being_read_lock = threading.Lock()
 
-_lent: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()  # Tensors that JAX still holds.
 _is_forked_from_jax = False
-
-
-@atexit.register
-def _wait_for_lent_tensors() -> None:
-    """JAX frees a tensor on its own thread, which takes the GIL, and that aborts a process that has begun to exit."""
-    deadline = time.monotonic() + 2  # A traceback can hold one for good.
-    while _lent and time.monotonic() < deadline:
-        time.sleep(0.001)
 
 
 def _note_fork() -> None:
@@ -46,7 +35,7 @@ def _note_fork() -> None:
     Asking JAX for its back ends would start them. Whoever did start them left an entry in one of these caches.
     """
     global _is_forked_from_jax
-    _lent.clear()
+    lent.forget_all()
     _is_forked_from_jax = any(lookup.cache_info().currsize for lookup in (jax_device, get_backend))
 
 
@@ -157,7 +146,7 @@ def to_jax(tensor: Tensor, waits: bool = True) -> jax.Array:
     """Lends a `lendable` tensor. If `waits`, whatever reads it first waits for all that the current stream has."""
     if tensor.numel() == 0:
         return jnp.zeros(tuple(tensor.shape), numpy_dtype(tensor.dtype))
-    _lent[id(tensor)] = tensor
+    lent.add(tensor)
     return jax.dlpack.from_dlpack(_Loan(tensor, waits))
 
 

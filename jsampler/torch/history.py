@@ -212,7 +212,8 @@ def _try_launch(state: Mapping[str, Tensor], vocab: int, tokens: Tensor, slots: 
     if (launch := _loaded.get((device, *key))) is None:
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():  # No kernel can be loaded now.
             return False
-        launch = _loaded[device, *key] = direct.load([append_kernel(*key)], card, device)[0]
+        [(_, launch)] = direct.load([append_kernel(*key)], card, device)
+        _loaded[device, *key] = launch
     count = () if slots is None else (tasks,)
     direct.launch_on(device, launch, tasks, (tokens.numel() // tasks, rows, *map(Tensor.data_ptr, arrays), *count))
     torch.autograd.graph.increment_version(state.values())  # So that a backward pass that saved them notices.

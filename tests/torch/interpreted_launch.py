@@ -69,7 +69,7 @@ def install(monkeypatch):
 
     monkeypatch.setattr(routes, "_direct", kernels_if_any)
     monkeypatch.setattr(routes, "_prepared", {})
-    monkeypatch.setattr(direct, "load", lambda kernels, *_: [*map(_launcher, kernels)])
+    monkeypatch.setattr(direct, "load", lambda kernels, *_: [(kernel, _launcher(kernel)) for kernel in kernels])
     monkeypatch.setattr(direct, "card_of", lambda _: CARDS["h100"])
     monkeypatch.setattr(history, "_loaded", {})
     plain_kernels._loaded.cache_clear()

@@ -70,14 +70,18 @@ def _bind_context(device: torch.device) -> None:
     _thread.bound = True
 
 
-def load(kernels: Sequence[Kernel], card: Card, device: torch.device, recipe: str | None = None) -> list[driver.Launch]:
+def load(
+    kernels: Sequence[Kernel], card: Card, device: torch.device, recipe: str | None = None
+) -> list[tuple[Kernel, driver.Launch]]:
     with torch.cuda.device(device):
         if torch.cuda.is_current_stream_capturing():
             raise RuntimeError("a kernel cannot be compiled during CUDA graph capture: make this call once first")
         stands_in = card.capability != torch.cuda.get_device_capability()
         images = nvrtc.images(kernels, nvrtc.architecture(card.capability, virtual=stands_in), recipe)
         loaded.extend(kernel.name for kernel in kernels)
-        return [driver.load(kernel, image, device.index) for kernel, image in zip(kernels, images, strict=True)]
+        return [
+            (kernel, driver.load(kernel, image, device.index)) for kernel, image in zip(kernels, images, strict=True)
+        ]
 
 
 def launch_on(device: torch.device, launch: driver.Launch, tasks: int, arguments: Sequence[int]) -> None:
@@ -98,7 +102,7 @@ def _launches(
         recipe = repr((call.operation.name, call.options, operands.named, card))
         assert call.operation.planner is not None  # `obstacle` saw to that.
         kernels = plan(call.operation.planner, operands, call.options, card)
-        _compiled[key] = list(zip(kernels, load(kernels, card, device, recipe), strict=True))
+        _compiled[key] = load(kernels, card, device, recipe)
     return _compiled[key]
 
 

@@ -30,8 +30,7 @@ has_kernels._dynamo_marked_constant = True  # type: ignore[attr-defined]
 @functools.cache
 def _loaded(plan: Planner, card: Card, device: torch.device, *described: Any) -> list[tuple[Kernel, driver.Launch]]:
     specs = {name: ArraySpec(shape, numpy_dtype(dtype), alignment) for name, shape, dtype, alignment in described}
-    kernels = plan(specs)
-    return list(zip(kernels, direct.load(kernels, card, device), strict=True))
+    return direct.load(plan(specs), card, device)
 
 
 @functools.cache

@@ -141,7 +141,7 @@ def cliffs(real_logits: str | None) -> Iterator[Case]:
             yield _sampling(f"{kind}, {only}", batch, vocab, dtype, 1, only, **options)
     for dtype, batch in itertools.product(_DTYPES, (32, 256, 2560)):
         yield _sampling("mixed, mixed", batch, WIDE, dtype, 1, *FILTERS, kind="mixed", real_logits=real_logits)
-    for batch in (8, 32, 256):  # The most retries: so small a p refuses nearly every draw from flat logits.
+    for batch in (8, 32, 256):  # On flat logits this p refuses 19 draws in 20, so rows retry often.
         yield _sampling("flat, p=0.05", batch, WIDE, jnp.float32, None, Filter(p=0.05), kind="flat")
 
 
